@@ -1,0 +1,5 @@
+import sys
+
+from yarn_bootstrap.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The `yarn-bootstrap` command, one module to a subcommand."""

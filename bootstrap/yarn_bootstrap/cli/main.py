@@ -1,0 +1,72 @@
+"""Parses the command line, and turns known errors into one message and an exit code.
+
+A subcommand is a module with `add_arguments(parser)` and `run(args) -> int`. Only the chosen one is imported.
+"""
+
+import argparse
+import importlib
+import json
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, BootstrapError, UsageError
+
+COMMANDS = {
+    "run": "train on this machine",
+    "submit": "train on YARN",
+    "status": "list your runs, or show one",
+    "stop": "save a checkpoint and end a run",
+    "scale": "change the number of workers in a live run",
+    "pack": "build the environment archive",
+    "data mnist": "write MNIST as TFRecords",
+    "data check": "count records, list features and find damaged files",
+    "data convert": "write any readable data as sharded TFRecords",
+    "minicluster": "start or stop a small Hadoop cluster on this machine",
+}
+TAKE_A_JOB = ("run", "submit")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\n  See: {self.prog} --help")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    name = next((c for c in COMMANDS if c.split() == list(argv[: len(c.split())])), None)
+    if name is None:
+        listing = "\n".join(f"  {command:14}{summary}" for command, summary in COMMANDS.items())
+        usage = f"usage: yarn-bootstrap COMMAND [--json] ...\n\n{listing}\n\nEach command takes --help."
+        if argv and argv[-1] in ("-h", "--help"):
+            print(usage)
+            raise SystemExit(0)
+        raise UsageError(f"no such command: {' '.join(argv[:2])}\n{usage}" if argv else f"name a command\n{usage}")
+    module = importlib.import_module(f"yarn_bootstrap.cli.{name.replace(' ', '_')}")
+    parser = Parser(prog=f"yarn-bootstrap {name}", description=module.__doc__, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    module.add_arguments(parser)
+    own, job_args = list(argv[len(name.split()) :]), []
+    if name in TAKE_A_JOB and "--" in own:
+        own, job_args = own[: own.index("--")], own[own.index("--") + 1 :]
+    return parser.parse_args(own, argparse.Namespace(command=module.run, job_args=job_args))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
+    try:
+        args = parse(argv)
+        return args.command(args)
+    except KeyboardInterrupt:
+        message, code = "interrupted", INTERRUPTED_EXIT_CODE
+    except BootstrapError as error:
+        message, code = str(error), error.exit_code
+    except OSError as error:
+        message, code = str(error), BootstrapError.exit_code
+    print(f"error: {message}", file=sys.stderr)
+    if "--json" in (argv[: argv.index("--")] if "--" in argv else argv):
+        print(json.dumps({"state": "failed", "error": message}))
+    return code

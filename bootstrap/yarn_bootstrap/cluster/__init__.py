@@ -1,0 +1,1 @@
+"""How tasks find each other and are kept alive. Nothing here imports TensorFlow."""

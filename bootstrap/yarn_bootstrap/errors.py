@@ -1,0 +1,34 @@
+"""The errors that we can explain. Each prints as one message, with no traceback, and has an exit code."""
+
+STOPPED_EXIT_CODE = 3
+INTERRUPTED_EXIT_CODE = 130
+
+
+class BootstrapError(Exception):
+    """The root of every error that this package raises on purpose."""
+
+    exit_code = 1
+
+
+class UsageError(BootstrapError):
+    """A flag, argument or setting is wrong."""
+
+    exit_code = 2
+
+
+class JobError(BootstrapError):
+    """The job's own code is at fault."""
+
+
+class DataError(BootstrapError):
+    """The input is missing, damaged or not what was declared."""
+
+
+class ClusterError(BootstrapError):
+    """YARN, HDFS or the network failed, and a retry may work."""
+
+    exit_code = 75
+
+
+class StorageUnavailable(ClusterError, OSError):
+    """A file system gave no answer within its deadline."""

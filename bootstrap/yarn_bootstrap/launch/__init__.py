@@ -1,0 +1,1 @@
+"""Starting a run on this machine or on YARN. Nothing here imports TensorFlow."""

@@ -1,0 +1,1 @@
+"""What runs inside a task: the server, the session and checkpoints."""

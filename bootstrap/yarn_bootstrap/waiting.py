@@ -1,0 +1,19 @@
+"""Waits that have a deadline and name what they waited for."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from yarn_bootstrap.errors import ClusterError
+
+T = TypeVar("T")
+
+
+def wait_for(what: str | Callable[[], str], poll: Callable[[], T | None], seconds: float, every: float = 0.05) -> T:
+    """Call `poll` until it returns something true, and return that. Raises ClusterError after `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not (result := poll()):
+        if time.monotonic() > deadline:
+            raise ClusterError(f"gave up after {seconds:g} s of waiting for {what() if callable(what) else what}")
+        time.sleep(every)
+    return result

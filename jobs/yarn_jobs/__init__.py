@@ -1,0 +1,1 @@
+"""The shipped jobs, one to a file, written against the public API only."""
