@@ -1,0 +1,198 @@
+"""The operations on files, with the same results and errors on every file system."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import logging
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from yarn_bootstrap.errors import StorageUnavailable
+from yarn_bootstrap.storage import local, uris
+from yarn_bootstrap.storage.filesystems import resolve
+from yarn_bootstrap.storage.patience import BrokenWrite, Deadline
+
+if TYPE_CHECKING:
+    from pyarrow import NativeFile
+    from pyarrow.fs import FileInfo
+
+_CHUNK = 4 << 20
+_WRITE_TRIES = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file or folder. A folder's size is 0, and `mtime` is in seconds since 1970."""
+
+    uri: str
+    size: int
+    is_dir: bool
+    mtime: float
+
+
+def stat(uri: str) -> Entry | None:
+    """What is at `uri`, or None if nothing is."""
+    filesystem, path = resolve(uri)
+    with _naming(uri):
+        info = filesystem.get_file_info(path)
+    return _entry(uri, info) if _exists(info) else None
+
+
+def listdir(uri: str, recursive: bool = False) -> list[Entry]:
+    """The files and folders in a folder, sorted. Each one's URI starts with `uri` as it was given."""
+    from pyarrow.fs import FileSelector
+
+    filesystem, path = resolve(uri)
+    with _naming(uri):
+        found = filesystem.get_file_info(FileSelector(path, recursive=recursive))
+    entries = [_entry(uris.join(uri, info.path[len(path) :]), info) for info in found if _exists(info)]
+    return sorted(entries, key=lambda entry: entry.uri)
+
+
+def open_input(uri: str) -> NativeFile:
+    """Open a file for reading, with seeking and no decompression."""
+    filesystem, path = resolve(uri)
+    try:
+        with _naming(uri):
+            return filesystem.open_input_file(path)
+    except OSError as error:
+        if "is a directory" in str(error):  # pyarrow gives this no errno
+            raise _error(errno.EISDIR, uri) from None
+        raise
+
+
+def read_bytes(uri: str) -> bytes:
+    with open_input(uri) as file, _naming(uri):
+        return file.read()
+
+
+def open_output(uri: str) -> NativeFile:
+    """Create or empty a file, and its parents, for writing. A failure leaves a partial file; `upload` does not."""
+    filesystem, path = resolve(uri)
+    if filesystem.type_name == "local":
+        makedirs(uris.parent(uri))
+    with _naming(uri):
+        return filesystem.open_output_stream(path, compression=None)
+
+
+def write_bytes(uri: str, data: bytes, overwrite: bool = False) -> None:
+    """Write a file whole or not at all. Without `overwrite`, all writers but the first get FileExistsError."""
+    write_whole(io.BytesIO(data), uri, overwrite)
+
+
+def upload(local_path: str, uri: str, overwrite: bool = False, progress: Callable[[int], None] | None = None) -> None:
+    """Like `write_bytes`, from a local file. `progress` gets each piece's size; the sizes add up to the file's."""
+    with Path(local_path).open("rb") as source:
+        write_whole(source, uri, overwrite, progress)
+
+
+def write_whole(source: BinaryIO, uri: str, overwrite: bool, progress: Callable[[int], None] | None = None) -> None:
+    """Copy `source` under a hidden name and rename that. A broken write starts again under another name."""
+    if not overwrite and stat(uri):
+        raise _error(errno.EEXIST, uri)
+    deadline: Deadline | None = None
+    reported = 0
+    for tries_left in reversed(range(_WRITE_TRIES)):
+        temporary = uris.join(uris.parent(uri), f".{uuid.uuid4().hex}.tmp")
+        source.seek(0)
+        try:
+            with _naming(uri), open_output(temporary) as target:
+                while chunk := source.read(_CHUNK):
+                    target.write(chunk)
+                    if progress and source.tell() > reported:
+                        progress(source.tell() - reported)
+                        reported = source.tell()
+            rename(temporary, uri, overwrite)
+            return
+        except BrokenWrite as error:
+            deadline = deadline or Deadline()
+            _discard(temporary)
+            if not (tries_left and deadline.pause()):
+                raise StorageUnavailable(f"cannot write {uri}: {error}") from None
+        except StorageUnavailable as error:
+            raise StorageUnavailable(str(error).replace(temporary, uri)) from None
+        except BaseException:
+            _discard(temporary)
+            raise
+
+
+def makedirs(uri: str) -> None:
+    """Make a folder and its parents, unless they exist."""
+    filesystem, path = resolve(uri)
+    with _naming(uri):
+        if filesystem.type_name == "local":
+            Path(path).mkdir(parents=True, exist_ok=True)
+        else:
+            filesystem.create_dir(path, recursive=True)
+
+
+def rename(src: str, dst: str, overwrite: bool = False) -> None:
+    """Move a file or folder to the name `dst`, whose parent must exist. Atomic on local disk and HDFS."""
+    (filesystem, old), (other, new) = resolve(src), resolve(dst)
+    if not filesystem.equals(other):
+        raise OSError(errno.EXDEV, "Cannot rename from one file system to another", src, None, dst)
+    with _naming(src, dst):
+        if filesystem.type_name == "local":
+            local.rename(old, new, overwrite)
+        elif uris.split(src)[0] in uris.HADOOP_SCHEMES:
+            filesystem.handler.rename(old, new, overwrite)
+        elif not overwrite and stat(dst):
+            raise _error(errno.EEXIST, dst)
+        else:
+            filesystem.move(old, new)
+
+
+def remove(uri: str, recursive: bool = False) -> None:
+    """Delete a file, an empty folder or, with `recursive`, any folder. FileNotFoundError if nothing is there."""
+    filesystem, path = resolve(uri)
+    with _naming(uri):
+        if uris.split(uri)[0] in uris.HADOOP_SCHEMES:
+            filesystem.handler.delete(path, recursive)
+        elif filesystem.type_name == "local":
+            local.remove(path, recursive)
+        elif not ((entry := stat(uri)) and entry.is_dir):
+            filesystem.delete_file(path)
+        elif not recursive and listdir(uri):
+            raise _error(errno.ENOTEMPTY, uri)
+        else:
+            filesystem.delete_dir(path)
+
+
+def _discard(temporary: str) -> None:
+    try:
+        if stat(temporary):
+            remove(temporary)
+    except OSError as error:
+        logging.warning("The unfinished file %s may be left behind: %s", temporary, error)
+
+
+def _exists(info: FileInfo) -> bool:
+    return info.type.name != "NotFound"
+
+
+def _entry(uri: str, info: FileInfo) -> Entry:
+    is_dir = info.type.name == "Directory"
+    return Entry(uri, 0 if is_dir else info.size or 0, is_dir, (info.mtime_ns or 0) / 1e9)
+
+
+def _error(code: int, uri: str) -> OSError:
+    return OSError(code, os.strerror(code), uri)
+
+
+@contextlib.contextmanager
+def _naming(uri: str, second: str | None = None) -> Iterator[None]:
+    """Make an error name the URI as the caller spelled it."""
+    try:
+        yield
+    except StorageUnavailable:
+        raise
+    except OSError as error:
+        code = error.errno or (errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EIO)
+        reason = os.strerror(code) if "[errno " in str(error) else error.strerror or str(error)
+        raise OSError(code, reason, uri, None, second) from None

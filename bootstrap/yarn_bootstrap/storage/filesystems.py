@@ -1,0 +1,59 @@
+"""From a URI to the pyarrow file system that serves it."""
+
+from __future__ import annotations
+
+import errno
+import importlib.util
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.storage import uris
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
+
+# Keyed by process: a client's threads do not survive a fork. The parent's entries stay, as dropping one would wait
+# for those threads.
+_cache: dict[tuple[int, str, str, str | None], tuple[FileSystem, str]] = {}
+
+
+def resolve(uri: str) -> tuple[FileSystem, str]:
+    """The file system that holds `uri`, and the path on it. Does not connect to HDFS."""
+    import pyarrow.fs
+
+    if not uri or "\0" in uri:
+        raise UsageError(f"{uri!r} is no path")
+    scheme, authority, path = uris.split(uri)
+    if scheme == "package":
+        return pyarrow.fs.LocalFileSystem(), _in_package(uri, authority, path)
+    if scheme in ("", "file"):
+        return pyarrow.fs.LocalFileSystem(), str(Path(uris.local_path(uri)).absolute())
+    key = (os.getpid(), scheme, authority, os.environ.get("HADOOP_CONF_DIR"))
+    filesystem, root = _cache.get(key) or _cache.setdefault(key, _create(uri, scheme, authority))
+    return filesystem, uris.normalize(path) if scheme in uris.HADOOP_SCHEMES else (root + path).rstrip("/")
+
+
+def _create(uri: str, scheme: str, authority: str) -> tuple[FileSystem, str]:
+    import pyarrow.fs
+
+    if scheme in uris.HADOOP_SCHEMES:
+        from yarn_bootstrap.storage.hdfs import HdfsHandler
+
+        return pyarrow.fs.PyFileSystem(HdfsHandler(scheme, authority or uris.default_authority(scheme, uri))), ""
+    try:
+        return pyarrow.fs.FileSystem.from_uri(f"{'s3' if scheme == 's3a' else scheme}://{authority}")
+    except (ValueError, ImportError, NotImplementedError) as error:
+        raise UsageError(f"cannot use {uri}: {error}") from error
+
+
+def _in_package(uri: str, package: str, path: str) -> str:
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None or not spec.submodule_search_locations:
+        raise FileNotFoundError(errno.ENOENT, f"No package named {package!r} is installed", uri)
+    places = [Path(folder + uris.normalize(path)) for folder in spec.submodule_search_locations]
+    return str(next((place for place in places if place.exists()), places[0]))

@@ -1,0 +1,108 @@
+"""Hadoop's site files, read as Hadoop reads them: with XInclude, entities, `<final>` and `${variables}`."""
+
+import getpass
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from yarn_bootstrap.errors import UsageError
+
+_XINCLUDE = "{http://www.w3.org/2001/XInclude}"
+_VARIABLE = re.compile(r"\$\{([^${}\s]+)\}")
+_ENVIRONMENT = re.compile(r"env\.(\w+)(?:(:?-)(.*))?")
+_ENTITY = re.compile(rb"""<!ENTITY\s+([\w.-]+)\s+SYSTEM\s+["']([^"']+)["']\s*>""")
+_MAX_DEPTH = 20  # Hadoop's own limit on variables inside variables
+_MAX_VALUE = 1 << 20
+
+
+def folder() -> Path | None:
+    """Where the site files are, if anywhere."""
+    if named := os.environ.get("HADOOP_CONF_DIR"):
+        return Path(named)
+    usual = [Path(home, "etc/hadoop") for home in [os.environ.get("HADOOP_HOME")] if home] + [Path("/etc/hadoop/conf")]
+    return next((path for path in usual if path.is_dir()), None)
+
+
+def origin() -> str:
+    """Where the settings came from, for the end of an error message."""
+    found = folder()
+    return f"in {found}" if found else "(no Hadoop configuration was found)"
+
+
+def load(files: tuple[str, ...] = ("core-site.xml", "hdfs-site.xml")) -> dict[str, str]:
+    """The settings in `files`, later ones winning. A file that is absent counts as empty."""
+    found = folder()
+    settings: dict[str, str] = {}
+    final: set[str] = set()
+    for path in [found / file for file in files if (found / file).exists()] if found else []:
+        for key, value, is_final in _properties(_parse(path), path, 0):
+            if key not in final:
+                settings[key] = value
+            if is_final:
+                final.add(key)
+    return {key: _expand(value, settings) for key, value in settings.items() if value}
+
+
+def default_fs() -> str:
+    settings = load()
+    value = settings.get("fs.defaultFS") or settings.get("fs.default.name") or "file:///"
+    return value if "/" in value else f"hdfs://{value}"  # Hadoop still accepts a bare host:port
+
+
+def _parse(path: Path) -> ElementTree.Element:
+    try:
+        text = path.read_bytes()
+        for entity, target in _ENTITY.findall(text):
+            text = text.replace(b"&%s;" % entity, _beside(path, target.decode()).read_bytes())
+        return ElementTree.fromstring(text)
+    except (OSError, ElementTree.ParseError) as error:
+        raise UsageError(f"cannot read Hadoop's configuration file {path}: {error}") from error
+
+
+def _beside(path: Path, reference: str) -> Path:
+    return path.parent / re.sub(r"^file:(//)?", "", reference)
+
+
+def _properties(element: ElementTree.Element, path: Path, depth: int) -> Iterator[tuple[str, str, bool]]:
+    def field(name: str) -> str:
+        return (element.findtext(name) or element.get(name) or "").strip()
+
+    if depth > _MAX_DEPTH:
+        raise UsageError(f"Hadoop's configuration file {path} includes itself")
+    if element.tag == "property":
+        yield field("name"), field("value"), field("final") == "true"
+    elif element.tag == _XINCLUDE + "include":
+        target = _beside(path, element.get("href", ""))
+        fallback = element.find(_XINCLUDE + "fallback")
+        if fallback is not None and not os.access(target, os.R_OK):
+            yield from _properties(fallback, path, depth + 1)
+        else:
+            yield from _properties(_parse(target), target, depth + 1)
+    else:
+        for child in element:
+            yield from _properties(child, path, depth + 1)
+
+
+def _expand(value: str, settings: dict[str, str]) -> str:
+    """Fill in variables. As in Hadoop, one that has no value stays as it is written."""
+
+    def lookup(match: re.Match[str]) -> str:
+        key = match[1]
+        if variable := _ENVIRONMENT.fullmatch(key):
+            found = os.environ.get(variable[1])
+            if variable[2] and (found is None or (not found and variable[2] == ":-")):
+                return variable[3]
+            return match[0] if found is None else found
+        if key == "user.name":
+            return getpass.getuser()
+        if key == "user.home":
+            return str(Path.home())
+        return settings.get(key, match[0])
+
+    for _ in range(_MAX_DEPTH):
+        value, before = _VARIABLE.sub(lookup, value), value
+        if value == before or len(value) > _MAX_VALUE:
+            break
+    return value

@@ -1,0 +1,87 @@
+"""One file system's hdfs-native client. Each call has a deadline, rides out an outage and fails with an OSError."""
+
+import errno
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import hdfs_native
+
+from yarn_bootstrap.errors import StorageUnavailable
+from yarn_bootstrap.storage import hadoop_conf, hadoop_user, hdfs_errors
+from yarn_bootstrap.storage.patience import VARIABLE, Deadline, NoAnswer, bounded
+
+T = TypeVar("T")
+
+_DEFAULT_PORT = 8020
+
+
+class Client:
+    def __init__(self, scheme: str, authority: str) -> None:
+        self.root = f"{scheme}://{authority}"
+        self._scheme, self._authority = scheme, authority
+        self._settings = hadoop_conf.load()
+        self._native: dict[int, hdfs_native.Client] = {}  # by process, since its threads do not survive a fork
+        self._silences = 0
+
+    def call(self, path: str, action: Callable[[hdfs_native.Client], T], *, destructive: bool = False) -> T:
+        """Run `action` until it works, fails for good or the time is up.
+
+        A `destructive` action is not sent again while it may still be under way: it could land after later writes.
+        """
+        uri = self.root + path
+        deadline = Deadline()
+        warned = False
+        while True:
+            seconds = deadline.left() if destructive else min(deadline.left(), deadline.seconds / 3)
+            try:
+                return bounded(lambda: action(self._connected()), seconds)
+            except (OSError, RuntimeError) as error:
+                if known := hdfs_errors.explain(error, uri):
+                    raise known from None
+                cause = hdfs_errors.summary(error)
+                self._silences += isinstance(error, NoAnswer)
+                self.disconnect()
+            if not deadline.pause():
+                raise StorageUnavailable(
+                    f"HDFS was unavailable for {deadline.seconds:g} s while using {uri}: {cause}\n"
+                    f"  Check the address, and that HDFS is up. {VARIABLE} sets how many seconds to wait."
+                )
+            if not warned and deadline.seconds - deadline.left() > 5:
+                logging.warning("HDFS is unavailable for %s (%s). Trying for %.0f s more", uri, cause, deadline.left())
+                warned = True
+
+    def disconnect(self) -> None:
+        self._native.pop(os.getpid(), None)
+
+    def _connected(self) -> hdfs_native.Client:
+        if not (native := self._native.get(os.getpid())):
+            url, settings = self._address()
+            # The client's own reader of site files knows no variables or includes, so it is given none to read.
+            native = self._native.setdefault(os.getpid(), hdfs_native.Client(url, settings, config_dir=os.devnull))
+        return native
+
+    def _address(self) -> tuple[str, dict[str, str]]:
+        settings = dict(self._settings)
+        settings["dfs.client.failover.max.attempts"] = "1"  # `call` does the retrying
+        if self._scheme == "viewfs":
+            return self.root, settings
+        key = f"dfs.ha.namenodes.{self._authority}"
+        if key in settings:
+            names = [name.strip() for name in settings[key].split(",")]
+            first = self._silences % len(names)  # the client never gives up on a frozen NameNode by itself
+            settings[key] = ",".join(names[first:] + names[:first])
+            return self.root, settings
+        host, port = self._host_and_port()
+        if hadoop_user.is_secure(settings) and "HADOOP_TOKEN_FILE_LOCATION" in os.environ:
+            if settings.get("hadoop.security.token.service.use_ip", "true") == "true":
+                host = socket.gethostbyname(host)  # the client finds a token only under the exact name it was given
+        return f"hdfs://{host}:{port}", settings
+
+    def _host_and_port(self) -> tuple[str, str]:
+        address = self._settings.get(f"dfs.namenode.rpc-address.{self._authority}", self._authority)
+        host, _, port = address.rpartition(":")
+        return (host, port) if port.isdigit() else (address, str(_DEFAULT_PORT))

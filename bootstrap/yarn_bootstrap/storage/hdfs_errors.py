@@ -1,0 +1,62 @@
+"""What hdfs-native's errors mean. Most are a RuntimeError that holds a Rust value with a Java trace inside."""
+
+import errno
+import os
+import re
+
+from yarn_bootstrap.storage import hadoop_conf
+
+_KINIT = "Run kinit"
+_LOGIN = [
+    ("Ticket expired|GSS_S_CREDENTIALS_EXPIRED", f"The Kerberos ticket has expired. {_KINIT}"),
+    ("InvalidToken", "The delegation token has expired or was cancelled. Submit the job again"),
+    ("(?i)failed to load.*gssapi|libgssapi", "Kerberos needs libgssapi_krb5.so.2, which is not installed"),
+    ("GSS_S_NO_CRED|No Kerberos credentials", f"There is no Kerberos ticket, and no token for this cluster. {_KINIT}"),
+    ("SIMPLE authentication is not enabled", "HDFS wants Kerberos, which is not turned on {origin}"),
+    ("NoSASLMechanism", f"There is no Kerberos ticket, and no token for this cluster. {_KINIT}"),
+]
+_REFUSALS = [
+    ("FileNotFoundException", errno.ENOENT),
+    ("ParentNotDirectoryException|is not a directory", errno.ENOTDIR),
+    ("PathIsNotEmptyDirectoryException|directory is not empty", errno.ENOTEMPTY),
+    ("FileAlreadyExistsException", errno.EEXIST),
+]
+_PASSING = re.compile(
+    "StandbyException|RetriableException|SafeModeException|ObserverRetryOnActiveException|RpcServerException"
+    "|NotReplicatedYetException|RecoveryInProgressException|could only be (written|replicated) to"
+    "|DataTransferError|BlocksNotFound|IOError|Cannot contact any KDC"
+)
+
+
+def explain(error: Exception, uri: str) -> OSError | None:
+    """The error to raise for `error`, or None if it may pass with time."""
+    text = str(error)
+    for kind, code in [
+        (FileNotFoundError, errno.ENOENT),
+        (FileExistsError, errno.EEXIST),
+        (IsADirectoryError, errno.EISDIR),
+    ]:
+        if isinstance(error, kind):
+            code = errno.EISDIR if "Path is not a file" in text else code
+            return OSError(code, os.strerror(code), uri)
+    if isinstance(error, OSError):
+        return None
+    for pattern, advice in _LOGIN:
+        if re.search(pattern, text):
+            return PermissionError(errno.EACCES, advice.format(origin=hadoop_conf.origin()), uri)
+    for pattern, code in _REFUSALS:
+        if re.search(pattern, text):
+            return OSError(code, os.strerror(code), uri)
+    if _PASSING.search(text):
+        return None
+    if re.search("AccessControlException|AuthorizationException", text):
+        return PermissionError(errno.EACCES, summary(error), uri)
+    if re.search("GSSAPIError|SASLError", text):
+        return PermissionError(errno.EACCES, f"Kerberos login failed: {summary(error)}", uri)
+    return OSError(errno.EDQUOT if "QuotaExceededException" in text else errno.EIO, summary(error), uri)
+
+
+def summary(error: Exception) -> str:
+    """The error's message, without the Java trace."""
+    text = re.sub(r'^(Fatal)?RPCError\("[^"]*", "', "", str(error))
+    return re.split(r'\\n|\n|"\)$', text)[0].replace('\\"', '"').strip() or type(error).__name__

@@ -1,0 +1,75 @@
+"""How long we wait for a file system, and how a call that may never return is bounded."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from yarn_bootstrap.errors import StorageUnavailable, UsageError
+
+T = TypeVar("T")
+
+VARIABLE = "YARN_BOOTSTRAP_STORAGE_TIMEOUT"
+
+
+class BrokenWrite(StorageUnavailable):
+    """A stream failed partway. It cannot go on, but writing the whole file again may work."""
+
+
+class NoAnswer(TimeoutError):
+    """A call was still running when its time was up."""
+
+
+def timeout() -> float:
+    """For how many seconds a file system may be away."""
+    text = os.environ.get(VARIABLE) or "60"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e6:
+        raise UsageError(f"{VARIABLE} must be a number of seconds above 0 and up to 1000000, not {text!r}")
+    return seconds
+
+
+class Deadline:
+    """The time left for one operation and its retries."""
+
+    def __init__(self) -> None:
+        self.seconds = timeout()
+        self._end = time.monotonic() + self.seconds
+        self._pause = 0.1
+
+    def left(self) -> float:
+        return self._end - time.monotonic()
+
+    def pause(self) -> bool:
+        """Sleep before another try, longer each time. False if there is no time for one."""
+        if self.left() <= self._pause:
+            return False
+        time.sleep(self._pause)
+        self._pause = min(2 * self._pause, 2.0, self.seconds / 10)
+        return True
+
+
+def bounded(call: Callable[[], T], seconds: float) -> T:
+    """Return `call()`, or raise NoAnswer and leave it behind. The caller stays open to Ctrl-C meanwhile."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:  # noqa: BLE001 (raised again in the caller)
+            outcome.set_exception(error)
+        except BaseException as panic:  # noqa: BLE001 (a panic in Rust is no Exception, so no handler would see it)
+            outcome.set_exception(RuntimeError(f"the HDFS client panicked: {panic}"))
+
+    thread = threading.Thread(target=run, name="storage call", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise NoAnswer("no answer")
+    return outcome.result()

@@ -1,0 +1,87 @@
+"""Paths and URIs as text. `urllib` would cut them at `?` and `#`, which are ordinary characters in a file's name."""
+
+import os
+import posixpath
+import re
+
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.storage import hadoop_conf, hadoop_user
+
+HADOOP_SCHEMES = ("hdfs", "viewfs")
+
+_URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)(.*)", re.DOTALL)
+_ONE_SLASH = re.compile(r"(hdfs|viewfs|file):()(/.*)", re.DOTALL | re.IGNORECASE)  # as Hadoop's own tools print them
+
+
+def split(uri: str) -> tuple[str, str, str]:
+    """The scheme, authority and path. A local path has neither of the first two."""
+    match = _URI.fullmatch(uri) or _ONE_SLASH.fullmatch(uri)
+    return (match[1].lower(), match[2], match[3]) if match else ("", "", uri)
+
+
+def join(uri: str, *names: str) -> str:
+    """The URI of `names` under `uri`. A name that starts with a slash stays under it too."""
+    for part in filter(None, names):
+        uri = uri + ("" if uri.endswith("/") or not uri else "/") + part.lstrip("/")
+    return uri
+
+
+def name(uri: str) -> str:
+    """The last part of the path."""
+    return posixpath.basename(split(uri)[2].rstrip("/"))
+
+
+def parent(uri: str) -> str:
+    """The folder that holds `uri`. A root is its own parent."""
+    scheme, authority, path = split(uri)
+    folder = posixpath.dirname(path.rstrip("/") or path[:1])
+    return f"{scheme}://{authority}{folder or '/'}" if scheme else folder or "."
+
+
+def normalize(path: str) -> str:
+    """An absolute path with no `.`, `..` or doubled slash, all of which a NameNode refuses."""
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def qualify(path: str, on_cluster: bool) -> str:
+    """Spell `path` so that it means the same to every task, whatever its working folder.
+
+    With no scheme it is local or, `on_cluster`, on the default file system and relative to the user's home there.
+    """
+    if not path.strip():
+        raise UsageError("a path is empty. If it came from a shell variable, that variable is not set")
+    scheme, authority, rest = split(path)
+    if scheme in HADOOP_SCHEMES:
+        return f"{scheme}://{authority or default_authority(scheme, path)}{normalize(rest)}"
+    if scheme == "file":
+        return ("file://" if on_cluster else "") + normalize(local_path(path))
+    if scheme:
+        return path
+    if not on_cluster:
+        return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (pathlib would resolve links)
+    scheme, authority, _ = split(hadoop_conf.default_fs())
+    if scheme in ("", "file"):
+        return "file://" + qualify(path, on_cluster=False)
+    if not path.startswith("/"):
+        path = join(hadoop_user.home(), path)
+    return f"{scheme}://{authority}{normalize(path)}"
+
+
+def default_authority(scheme: str, uri: str) -> str:
+    """The NameNode or nameservice that `hdfs:///` stands for."""
+    default = hadoop_conf.default_fs()
+    default_scheme, authority, _ = split(default)
+    if default_scheme != scheme or not (authority or scheme == "viewfs"):
+        raise UsageError(
+            f"{uri} names no NameNode, and fs.defaultFS is {default} {hadoop_conf.origin()}.\n"
+            f"  Set HADOOP_CONF_DIR to the folder that holds core-site.xml, or write {scheme}://HOST:PORT/path."
+        )
+    return authority
+
+
+def local_path(uri: str) -> str:
+    """The path in a `file:` URI."""
+    _, authority, path = split(uri)
+    if authority not in ("", "localhost"):
+        raise UsageError(f"{uri} names the host {authority}. A local path takes three slashes: file:///path")
+    return path or "/"
