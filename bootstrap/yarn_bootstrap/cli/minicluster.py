@@ -1,0 +1,65 @@
+"""Start or stop real Hadoop daemons on this machine's loopback interface. Needs Java, and Maven the first time."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.minicluster import MiniCluster, Options
+from yarn_bootstrap.minicluster.jars import cache_folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", choices=["start", "stop"])
+    parser.add_argument(
+        "folder",
+        metavar="DIR",
+        nargs="?",
+        type=Path,
+        default=cache_folder() / "minicluster",
+        help="holds its settings, data and logs (default: %(default)s)",
+    )
+    parser.add_argument("--hadoop-version", metavar="VERSION", help=f"default: {Options.version}")
+    parser.add_argument("--nodes", type=int, metavar="N", help=f"NodeManagers (default: {Options.nodes})")
+    parser.add_argument("--kerberos", action="store_true", default=None, help="secure it with a private KDC")
+    parser.add_argument("--ha", action="store_true", default=None, help="two NameNodes behind a nameservice")
+    parser.add_argument("--set", action="append", type=_setting, metavar="KEY=VALUE", help="a Hadoop property")
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
+def run(args: argparse.Namespace) -> int:
+    flags = {"version": args.hadoop_version, "nodes": args.nodes, "kerberos": args.kerberos, "ha": args.ha}
+    flags["settings"] = args.set and dict(args.set)
+    given = {key: value for key, value in flags.items() if value is not None}
+    if args.action == "stop":
+        if given:
+            raise UsageError("`minicluster stop` takes only the cluster's folder")
+        cluster = MiniCluster(args.folder)
+        cluster.stop()
+        emit(args, {"state": "stopped", "root": str(cluster.root)}, f"stopped; its files stay in {cluster.root}")
+        return 0
+    options = Options(**given) if given else None
+    print(f"starting Hadoop in {args.folder}, which takes about half a minute", file=sys.stderr)
+    cluster = MiniCluster.launch(args.folder, options)
+    result = {
+        "state": "running",
+        "root": str(cluster.root),
+        "default_fs": cluster.default_fs,
+        "resource_manager": cluster.resource_manager,
+        "env": cluster.env,
+    }
+    lines = [
+        f"HDFS:       {cluster.default_fs}/user/{cluster.user}",
+        f"YARN:       {cluster.resource_manager}",
+        f"To use it:  . {cluster.root}/env.sh",
+        f"To end it:  yarn-bootstrap minicluster stop {cluster.root}",
+    ]
+    emit(args, result, "\n".join(lines))
+    return 0

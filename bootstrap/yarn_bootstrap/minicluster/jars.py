@@ -1,0 +1,92 @@
+"""Finds Java, and fetches Hadoop's jars with Maven into the user's cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from yarn_bootstrap.errors import ClusterError, UsageError
+
+FETCH_SECONDS = 900
+HADOOP_ARTIFACTS = (
+    "common",
+    "hdfs",
+    "hdfs-client",
+    "mapreduce-client-core",
+    "yarn-client",
+    "yarn-server-nodemanager",
+    "yarn-server-resourcemanager",
+    "yarn-server-timelineservice",
+    "yarn-server-web-proxy",
+)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yarn-bootstrap"
+
+
+def find_java() -> Path:
+    """JAVA_HOME's `java`, or else the first on PATH."""
+    home = os.environ.get("JAVA_HOME")
+    java = shutil.which("java", path=f"{home}/bin" if home else None)
+    if java is None:
+        where = f"JAVA_HOME ({home}) has no bin/java" if home else "there is no `java` on PATH"
+        raise UsageError(f"Hadoop needs Java, and {where}\n  On Debian or Ubuntu: apt install openjdk-17-jre-headless")
+    return Path(java).resolve()
+
+
+def fetch_jars(version: str) -> Path:
+    """The folder of one Hadoop version's jars, with the daemons' web pages under web/. Fetched on first use."""
+    folder = cache_folder() / f"hadoop-{version}"
+    if folder.exists():
+        return folder
+    if not shutil.which("mvn"):
+        raise UsageError(
+            "Maven fetches Hadoop, and there is no `mvn` on PATH\n  On Debian or Ubuntu: apt install maven"
+        )
+    print(f"fetching Hadoop {version} (about 110 MB) into {folder}", file=sys.stderr)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".fetching-") as scratch:
+        jars = Path(scratch, "jars")
+        Path(scratch, "pom.xml").write_text(_pom(version))
+        goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", f"-DoutputDirectory={jars}"]
+        try:
+            maven = subprocess.run(
+                ["mvn", "-q", "-B", *goal], cwd=scratch, capture_output=True, text=True, timeout=FETCH_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            raise ClusterError(f"gave up after {FETCH_SECONDS} s of waiting for Maven to fetch Hadoop") from None
+        if maven.returncode:
+            raise ClusterError(f"Maven could not fetch Hadoop {version}:\n{(maven.stdout + maven.stderr)[:1500]}")
+        for rival_logger in jars.glob("logback*"):
+            rival_logger.unlink()
+        test_jar = jars / f"hadoop-hdfs-{version}-tests.jar"
+        with zipfile.ZipFile(test_jar) as archive:
+            archive.extractall(jars / "web", [name for name in archive.namelist() if name.startswith("webapps/")])
+        test_jar.unlink()
+        try:
+            jars.rename(folder)
+        except OSError:
+            if not folder.exists():  # otherwise another process fetched them meanwhile
+                raise
+    return folder
+
+
+def _pom(version: str) -> str:
+    wanted = [("org.apache.hadoop", f"hadoop-{name}", version, "") for name in HADOOP_ARTIFACTS] + [
+        ("org.apache.hadoop", "hadoop-hdfs", version, "tests"),  # no other jar has the NameNode's web pages
+        ("org.slf4j", "slf4j-reload4j", "1.7.36", ""),
+        ("org.lz4", "lz4-java", "1.8.0", ""),
+    ]
+    dependencies = "".join(
+        f"<dependency><groupId>{group}</groupId><artifactId>{name}</artifactId>"
+        f"<version>{release}</version><classifier>{classifier}</classifier></dependency>"
+        for group, name, release, classifier in wanted
+    )
+    return (
+        "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId><artifactId>minicluster</artifactId>"
+        f"<version>1</version><packaging>pom</packaging><dependencies>{dependencies}</dependencies></project>"
+    )
