@@ -1,0 +1,152 @@
+"""Tells a file's codec from its first bytes, and undoes it piece by piece in bounded memory."""
+
+import bz2
+import re
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from yarn_bootstrap.data.blocks import Unreadable
+
+MAX_BLOCK_BYTES = 64 << 20
+PIECE_BYTES = 128 << 10
+CUT_OFF = "It was probably cut off while being copied."
+
+
+def codec_of(head: bytes) -> str | None:
+    """The codec that a file starts like. Rule out a plain TFRecord first, since a length can look like any of them."""
+    if head.startswith(b"\x1f\x8b\x08"):
+        return "gzip"
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", head):
+        return "bzip2"
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
+        return "zstd"
+    if head.startswith(b"\x04\x22\x4d\x18"):
+        return "lz4"
+    if head[:2] in (b"x\x9c", b"x\xda") or (head[:2] in (b"x\x01", b"x^") and _inflates(head)):  # or else text
+        return "zlib"
+    if head == bytes(4):
+        return "hadoop"
+    if len(head) >= 8:
+        block, chunk = struct.unpack_from(">II", head)
+        if block and 0 < chunk <= _largest_chunk(block) and b"\0" in head[:8]:
+            return "hadoop"
+    return None
+
+
+def decompress(file: BinaryIO, codec: str | None) -> Iterator[bytes]:
+    """The content from the file's position on, in pieces that are not empty. Raises Unreadable where that fails."""
+    if codec is None:
+        return iter(lambda: file.read(PIECE_BYTES), b"")
+    if codec == "hadoop":
+        return _hadoop_blocks(file)
+    if codec in ("zstd", "lz4"):
+        return _arrow_stream(file, codec)
+    if codec == "bzip2":
+        return _members(file, codec, bz2.BZ2Decompressor)
+    return _members(file, codec, lambda: zlib.decompressobj(31 if codec == "gzip" else 15))
+
+
+def _inflates(head: bytes) -> bool:
+    inflater = zlib.decompressobj()
+    try:
+        content = inflater.decompress(head, PIECE_BYTES)
+    except zlib.error:
+        return False
+    return inflater.eof or (len(content) > 256 and b"\0" in head + content)
+
+
+def _members(file: BinaryIO, codec: str, new: Callable[[], Any]) -> Iterator[bytes]:
+    data = file.read(PIECE_BYTES)
+    while data:
+        member = new()
+        while not member.eof:
+            try:
+                piece = member.decompress(data, PIECE_BYTES)
+            except (zlib.error, OSError) as error:
+                raise Unreadable(f"The {codec} stream is damaged ({error}).") from error
+            data = getattr(member, "unconsumed_tail", b"")  # bz2 keeps the rest of its input to itself
+            if piece:
+                yield piece
+            elif not member.eof and not data and not (data := file.read(PIECE_BYTES)):
+                raise Unreadable(f"The file ends inside its {codec} stream. {CUT_OFF}")
+        data = member.unused_data or file.read(PIECE_BYTES)
+
+
+def _arrow_stream(file: BinaryIO, codec: str) -> Iterator[bytes]:
+    stream = pa.CompressedInputStream(pa.PythonFile(file, mode="r"), codec)
+    try:
+        yield from iter(lambda: stream.read(PIECE_BYTES), b"")
+    except (OSError, pa.ArrowInvalid) as error:
+        if "Truncated" in str(error):
+            raise Unreadable(f"The file ends inside its {codec} stream. {CUT_OFF}") from error
+        raise Unreadable(f"The {codec} stream is damaged ({error}).") from error
+
+
+def _largest_chunk(size: int) -> int:
+    return size + size // 6 + 32  # snappy's worst case, which is above LZ4's
+
+
+def _hadoop_blocks(file: BinaryIO) -> Iterator[bytes]:
+    codecs = [_snappy, _lz4]  # nothing names the codec, so the first chunk decides
+    while header := file.read(4):
+        where = f"the compressed block at byte {file.tell() - len(header):,}"
+        left = int.from_bytes(_whole(header, 4, where))
+        if left > MAX_BLOCK_BYTES:
+            raise Unreadable(f"The limit is {MAX_BLOCK_BYTES:,} bytes, and {where} claims {left:,}.")
+        if not left and file.read(1):
+            raise Unreadable(f"More bytes follow {where}, which marks the end of the file.")
+        while left:
+            size = int.from_bytes(_whole(file.read(4), 4, where))
+            if not 0 < size <= _largest_chunk(left):
+                raise Unreadable(f"A chunk has an impossible size in {where}.")
+            chunk = _whole(file.read(size), size, where)
+            for codec in codecs:
+                if piece := codec(chunk, left):
+                    break
+            else:
+                raise Unreadable(f"A chunk is not valid snappy or LZ4 in {where}.")
+            codecs = [codec]
+            left -= len(piece)
+            yield piece
+
+
+def _whole(data: bytes, size: int, where: str) -> bytes:
+    if len(data) < size:
+        raise Unreadable(f"The file ends inside {where}. {CUT_OFF}")
+    return data
+
+
+def _expand(codec: str, chunk: bytes, size: int) -> bytes | None:
+    try:
+        return pa.decompress(chunk, size, codec, asbytes=True)
+    except (OSError, pa.ArrowInvalid):
+        return None
+
+
+def _snappy(chunk: bytes, room: int) -> bytes | None:
+    size = 0
+    for index, byte in enumerate(chunk[:5]):
+        size |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return _expand("snappy", chunk, size) if 0 < size <= room else None
+    return None
+
+
+def _lz4(chunk: bytes, room: int) -> bytes | None:
+    # A chunk does not say how long its content is, and pyarrow does not say how much of the room it filled.
+    # The length is the least room that is enough. Most chunks fill their block, which two tries show.
+    piece = _expand("lz4_raw", chunk, room)
+    if piece is None:
+        return None
+    too_little, enough, guess = 0, room, room - 1
+    while enough - too_little > 1:
+        if _expand("lz4_raw", chunk, guess) is None:
+            too_little = guess
+        else:
+            enough = guess
+        guess = (too_little + enough) // 2
+    return piece[:enough]

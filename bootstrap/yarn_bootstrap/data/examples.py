@@ -1,0 +1,152 @@
+"""Decodes and encodes tf.train.Example and SequenceExample, with protobuf and without TensorFlow."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format, unknown_fields
+from google.protobuf.message import DecodeError
+
+from yarn_bootstrap.data.blocks import MISSING, UNEVEN, Cells, Decoded, Wanted
+from yarn_bootstrap.data.features import BYTES
+
+RAW_FEATURE = "record"
+KINDS = {"bytes_list": BYTES, "float_list": np.dtype("float32"), "int64_list": np.dtype("int64")}
+
+
+def _map_of(message: str, name: str, value: str) -> str:
+    entry = name.title().replace("_", "") + "Entry"
+    return f"""message_type {{ name: "{message}"
+        field {{ name: "{name}" number: 1 label: LABEL_REPEATED type_name: "{entry}" }}
+        nested_type {{ name: "{entry}" options {{ map_entry: true }}
+            field {{ name: "key" number: 1 type: TYPE_STRING }}
+            field {{ name: "value" number: 2 type_name: "{value}" }} }} }}"""
+
+
+# An Example is, on the wire, a SequenceExample with only a context. An Outline leaves both parts undecoded.
+_SCHEMA = f"""name: "record.proto" syntax: "proto3"
+    message_type {{ name: "Bytes" field {{ name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES }} }}
+    message_type {{ name: "Floats" field {{ name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT }} }}
+    message_type {{ name: "Ints" field {{ name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 }} }}
+    message_type {{ name: "Feature" oneof_decl {{ name: "kind" }}
+        field {{ name: "bytes_list" number: 1 type_name: "Bytes" oneof_index: 0 }}
+        field {{ name: "float_list" number: 2 type_name: "Floats" oneof_index: 0 }}
+        field {{ name: "int64_list" number: 3 type_name: "Ints" oneof_index: 0 }} }}
+    message_type {{ name: "Steps" field {{ name: "feature" number: 1 label: LABEL_REPEATED type_name: "Feature" }} }}
+    {_map_of("Features", "feature", "Feature")}
+    {_map_of("FeatureLists", "feature_list", "Steps")}
+    message_type {{ name: "Record"
+        field {{ name: "context" number: 1 type_name: "Features" }}
+        field {{ name: "feature_lists" number: 2 type_name: "FeatureLists" }} }}
+    message_type {{ name: "Outline"
+        field {{ name: "context" number: 1 type: TYPE_BYTES }}
+        field {{ name: "feature_lists" number: 2 label: LABEL_REPEATED type: TYPE_BYTES }} }}
+"""
+
+_POOL = descriptor_pool.DescriptorPool()
+_POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+Record: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Record"))
+Outline: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Outline"))
+
+
+def is_example(payload: bytes) -> bool:
+    """Whether a payload is an Example or SequenceExample that has a feature, and nothing else."""
+    try:
+        record = Record.FromString(payload)
+    except DecodeError:
+        return False
+    parts = [record, record.context, record.feature_lists]
+    known = not any(len(unknown_fields.UnknownFieldSet(part)) for part in parts)
+    return known and bool(record.context.feature or record.feature_lists.feature_list)
+
+
+def decode(payloads: list[bytes], wanted: Wanted) -> Decoded:
+    decoded, records = Decoded({}), []
+    for row, payload in enumerate(payloads):
+        try:
+            records.append(Record.FromString(payload))
+        except DecodeError:
+            records.append(Record())
+            decoded.bad[row] = "The record is not a tf.train.Example or SequenceExample."
+    contexts = [record.context.feature for record in records]
+    sequences = [record.feature_lists.feature_list for record in records if record.HasField("feature_lists")]
+    stepped = set().union(*sequences)
+    for name in sorted(stepped.union(*contexts)) if wanted is None else wanted:
+        as_bytes = None if wanted is None else wanted[name].dtype == BYTES
+        if name in stepped:
+            decoded.cells[name] = _sequence(name, records, as_bytes, decoded.bad)
+        else:
+            decoded.cells[name] = _cells(name, [context.get(name) for context in contexts], as_bytes, decoded.bad)
+    return decoded
+
+
+def _cells(name: str, features: list[Any], as_bytes: bool | None, bad: dict[int, str]) -> Cells:
+    kinds = [feature and feature.WhichOneof("kind") for feature in features]
+    present = set(kinds) - {None}
+    if "bytes_list" in present and len(present) > 1:
+        if as_bytes is None:
+            as_bytes = 2 * kinds.count("bytes_list") > len(kinds) - kinds.count(None)
+        for row, kind in enumerate(kinds):
+            if kind and (kind == "bytes_list") != as_bytes:
+                found, others = ("numbers", "bytes") if as_bytes else ("bytes", "numbers")
+                bad.setdefault(row, f"Feature {name!r} holds {found}, where other records hold {others}.")
+                kinds[row] = None
+        present = set(kinds) - {None}
+    lists = [getattr(feature, kind).value if kind else () for feature, kind in zip(features, kinds, strict=True)]
+    counts = np.fromiter(map(len, lists), np.int64, len(lists))
+    dtype = np.result_type(*(KINDS[kind] for kind in present or ["float_list"]))
+    if (counts == 1).all():
+        return Cells(np.fromiter([values[0] for values in lists], dtype, len(lists)), counts)
+    values = np.fromiter(itertools.chain.from_iterable(values[:] for values in lists), dtype, counts.sum())
+    counts[[kind is None for kind in kinds]] = MISSING
+    return Cells(values, counts)
+
+
+def _sequence(name: str, records: list[Any], as_bytes: bool | None, bad: dict[int, str]) -> Cells:
+    found = [record.feature_lists.feature_list.get(name) for record in records]
+    steps = [steps.feature[:] if steps else [] for steps in found]
+    owners = np.repeat(np.arange(len(records)), list(map(len, steps)))
+    bad_steps: dict[int, str] = {}
+    flat = _cells(name, list(itertools.chain.from_iterable(steps)), as_bytes, bad_steps)
+    for step, cause in bad_steps.items():
+        bad.setdefault(int(owners[step]), cause)
+    for row, record in enumerate(records):
+        if name in record.context.feature:
+            bad.setdefault(row, f"Feature {name!r} is in the context, and is a feature list too.")
+    cells = nest(flat.values, np.maximum(flat.counts, 0), owners, len(records))
+    cells.counts[[steps is None for steps in found]] = MISSING
+    cells.shape = (None,)
+    return cells
+
+
+def nest(values: np.ndarray, lengths: np.ndarray, owners: np.ndarray, rows: int) -> Cells:
+    """Lists of lists, from the inner lists' lengths and the row that each of those is in."""
+    counts = np.bincount(owners, lengths, rows).astype(np.int64)
+    widths = np.zeros(rows, np.int64)
+    widths[owners] = lengths
+    widths[owners[(widths[owners] != lengths) | (lengths == 0)]] = UNEVEN
+    return Cells(values, counts, widths=widths)
+
+
+def encode(cells: Mapping[str, Cells], rows: int) -> Iterator[bytes]:
+    """One Example a row; a SequenceExample if there are lists of lists. A missing value leaves its feature out."""
+    columns = []
+    for name, column in cells.items():
+        kind = {"O": "bytes_list", "f": "float_list"}.get(column.values.dtype.kind, "int64_list")
+        with np.errstate(over="ignore"):
+            values = column.values.astype(KINDS[kind]).tolist()
+        columns.append((name, kind, values, column.bounds().tolist(), column.counts.tolist(), column.widths))
+    for row in range(rows):
+        record = Record()
+        context = record.context.feature
+        for name, kind, values, bounds, counts, widths in columns:
+            if counts[row] == MISSING:
+                continue
+            if widths is None:
+                getattr(context[name], kind).value.extend(values[bounds[row] : bounds[row + 1]])
+                continue
+            steps, width = record.feature_lists.feature_list[name].feature, max(widths[row], 1)
+            for start in range(bounds[row], bounds[row + 1], width):
+                getattr(steps.add(), kind).value.extend(values[start : start + width])
+        yield record.SerializeToString(deterministic=True)

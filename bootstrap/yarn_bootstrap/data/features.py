@@ -1,0 +1,94 @@
+"""What a feature is: a type, a shape, and what stands in for a missing value."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from yarn_bootstrap.errors import UsageError
+
+BYTES = np.dtype(object)
+
+
+@dataclass(frozen=True, init=False)
+class Feature:
+    """One feature of a record, such as `Feature("float32", [28, 28])` or `Feature("bytes", default=b"")`.
+
+    `dtype` is a NumPy or TensorFlow number type, or its name, or "bytes" (also "string"). It is kept as a NumPy
+    dtype, `object` for bytes. The first size in `shape` may be None, for a length that varies; such a feature is
+    empty where it is missing. Any other takes `default` there, and without one the record is bad.
+    """
+
+    dtype: np.dtype
+    shape: tuple[int | None, ...]
+    default: Any
+
+    def __init__(self, dtype: Any, shape: Sequence[int | None] | int = (), default: Any = None) -> None:
+        object.__setattr__(self, "dtype", _as_dtype(dtype))
+        object.__setattr__(self, "shape", _as_shape(shape))
+        object.__setattr__(self, "default", default)
+        if default is not None:
+            self.filler()
+
+    @property
+    def variable(self) -> bool:
+        return self.shape[:1] == (None,)
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """The shape without its variable length."""
+        return tuple(size for size in self.shape if size is not None)
+
+    @property
+    def size(self) -> int:
+        """The number of values in the fixed shape."""
+        return math.prod(self.fixed_shape)
+
+    @property
+    def type_name(self) -> str:
+        return "bytes" if self.dtype == BYTES else self.dtype.name
+
+    def filler(self) -> np.ndarray:
+        """The default, as an array of the fixed shape."""
+        try:
+            if self.dtype == BYTES:
+                given = np.asarray(self.default, dtype=object)
+                items = [item if isinstance(item, bytes) else item.encode() for item in given.flat]
+                filler = np.array(items, dtype=object).reshape(given.shape)
+            else:
+                filler = np.array(self.default, dtype=self.dtype)
+                if self.dtype.kind != "f" and not np.array_equal(filler, self.default):
+                    raise ValueError("it would change")
+            return np.broadcast_to(filler, self.fixed_shape)
+        except (AttributeError, OverflowError, TypeError, ValueError) as error:
+            raise UsageError(f"the default {self.default!r} does not fit a feature of {self}") from error
+
+    def __str__(self) -> str:
+        return f"{self.type_name} {list(self.shape)}"
+
+
+def _as_dtype(given: Any) -> np.dtype:
+    plain = getattr(given, "as_numpy_dtype", given)
+    problem = f"a feature's type is a number type, bool or bytes, not {given!r}"
+    try:
+        dtype = BYTES if isinstance(plain, str) and plain == "string" else np.dtype(plain)
+    except TypeError as error:
+        raise UsageError(problem) from error
+    if given is None or dtype.kind not in "biufOSU":
+        raise UsageError(problem)
+    return BYTES if dtype.kind in "SU" else dtype
+
+
+def _as_shape(given: Sequence[int | None] | int) -> tuple[int | None, ...]:
+    problem = f"a feature's shape holds sizes above 0, and only the first may be None, not {given!r}"
+    try:
+        sizes = [given] if isinstance(given, int) else given
+        shape = tuple(None if size is None else operator.index(size) for size in sizes)
+    except TypeError as error:
+        raise UsageError(problem) from error
+    if None in shape[1:] or any(size is not None and size < 1 for size in shape):
+        raise UsageError(problem)
+    return shape

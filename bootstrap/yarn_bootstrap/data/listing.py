@@ -1,0 +1,242 @@
+"""Finds the data files that a path names, and tells the train part from the test part."""
+
+import fnmatch
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from urllib.parse import unquote
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.errors import DataError, UsageError
+
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+LARGEST_EMPTY_FILE = 64  # what a codec makes of no bytes at all
+
+_GLOB = re.compile(r"[*?\[{]")
+_NOT_DATA = re.compile(
+    r"(readme|license|licence|notice)(\.(txt|rst))?|.*\.(md|crc)|.*_\$folder\$|(dataset_info|features)\.json", re.I
+)
+_TABLE_MARKS = {
+    "Delta Lake": re.compile(r"(^|/)_delta_log(/|$)"),
+    "Hudi": re.compile(r"(^|/)\.hoodie(/|$|_partition_metadata)"),
+    "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$"),
+    "Hive ACID": re.compile(
+        r"(^|/)((base_\d{7,}|(delete_)?delta_\d{7,}_\d{7,})(_v?\d+)*/|_orc_acid_version$|_metadata_acid$)"
+    ),
+}
+_PART_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "eval", "dev"), "validation"),
+}
+_PART_COLUMNS = ("split", "subset", "set", "dataset")
+_IDX_IMAGES = re.compile(r"(.*)images([-.])idx3-ubyte(\.gz)?")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    uri: str
+    size: int
+    partition: tuple[tuple[str, str | None], ...] = ()  # (column, value), outermost folder first
+    labels: "DataFile | None" = None  # for a file of IDX images, the file of their labels
+
+
+@dataclass(frozen=True)
+class Parts:
+    train: list[DataFile]
+    test: list[DataFile]
+
+
+def find_parts(data: str | Sequence[str], eval_data: str | Sequence[str] | None = None) -> Parts:
+    """List the files to train on and to test on, in a fixed order. Raises DataError if there is nothing to train on."""
+    parts = _divide(_find(data))
+    if eval_data is not None:
+        given = _divide(_find(eval_data))
+        test = given.test or given.train
+        _refuse_empty(test, eval_data)
+        held_out = {file.uri for file in test}
+        parts = Parts([file for file in parts.train if file.uri not in held_out] or parts.train, test)
+    _refuse_empty(parts.train, data)
+    return Parts([file for file in parts.train if file.size], [] if _all_empty(parts.test) else parts.test)
+
+
+def find_files(data: str | Sequence[str]) -> dict[DataFile, str]:
+    """Every data file of every part, with its path below the folder that was named."""
+    found = _find(data)
+    _refuse_empty(list(found), data)
+    return found
+
+
+def part_of(path: str) -> str | None:
+    """Whether a relative path's names say "train", "test" or "validation". The outermost name decides."""
+    for name in path.lower().split("/"):
+        column, is_partition, value = name.partition("=")
+        if is_partition and column not in _PART_COLUMNS:
+            continue  # group=test is a value like any other
+        words = re.findall(r"t10k|[a-z]+", value or name)
+        named = {_PART_WORDS[word] for word in words if word in _PART_WORDS}
+        if len(named) == 1:
+            return named.pop()
+    return None
+
+
+def split_list(data: str | Sequence[str]) -> list[str]:
+    """The paths in a list, or in a text with commas between them. A comma inside {a,b} belongs to the glob."""
+    paths = re.split(r",(?![^{]*\})", data) if isinstance(data, str) else list(data)
+    if not paths or not all(path.strip() for path in paths):
+        raise UsageError(f"a data path is empty in {data!r}")
+    return [path.strip() for path in paths] if len(paths) > 1 else paths
+
+
+def _divide(found: dict[DataFile, str]) -> Parts:
+    named: dict[str | None, list[DataFile]] = {"train": [], "test": [], "validation": [], None: []}
+    for file, path in found.items():
+        named[part_of(path)].append(file)
+    held_out = named["test"] or named["validation"]
+    if not held_out or not (named["train"] or named[None]):
+        return Parts(list(found), [])
+    if not named["train"]:
+        logging.warning("%s is taken for test data by its name, and is not trained on", _some(held_out))
+    elif named[None]:
+        logging.warning("%s is left out: its name says neither train nor test", _some(named[None]))
+    return Parts(named["train"] or named[None], held_out)
+
+
+def _some(files: Sequence[DataFile]) -> str:
+    return files[0].uri + (f" (with {len(files) - 1:,} more)" if len(files) > 1 else "")
+
+
+def _find(data: str | Sequence[str]) -> dict[DataFile, str]:
+    paths = split_list(data)
+    if isinstance(data, str) and len(paths) > 1 and "://" not in paths[-1] and storage.stat(data):
+        paths = [data]
+    found: dict[str, tuple[DataFile, str]] = {}
+    for path in paths:
+        base, entries = _expand(path.rstrip("/") or path)
+        _refuse_tables(base, entries)
+        for entry in _data_entries(base, entries):
+            below = _below(base, entry.uri)
+            # In a list of folders, their own names may be what tells train from test.
+            shown = f"{storage.name(base)}/{below}" if len(paths) > 1 and base == path.rstrip("/") else below
+            found.setdefault(entry.uri, (DataFile(entry.uri, entry.size, _partition(base, below)), shown))
+    return _pair_idx(dict(found[uri] for uri in sorted(found)))
+
+
+def _below(base: str, uri: str) -> str:
+    return uri.removeprefix(base).lstrip("/")
+
+
+def _expand(path: str) -> tuple[str, list[storage.Entry]]:
+    """The folder that a path starts from, and all that it names below that folder."""
+    entry = storage.stat(path)
+    if entry and entry.is_dir:
+        return entry.uri, storage.listdir(entry.uri, recursive=True)
+    if entry:
+        return storage.parent(entry.uri), [entry]
+    magic = _GLOB.search(path)
+    if not magic:
+        raise DataError(f"there is no file or folder at {path}")
+    cut = path.rfind("/", 0, magic.start()) + 1
+    base = storage.stat(path[:cut] or ".")
+    patterns = _alternatives(path[cut:])
+    matches = [match for pattern in patterns for match in _match(base, pattern.split("/"))] if base else []
+    if not base or not matches:
+        raise DataError(f"nothing matches {path}")
+    inside = [storage.listdir(match.uri, recursive=True) for match in matches if match.is_dir]
+    for folder in {storage.parent(match.uri) for match in matches} - {base.uri}:
+        _refuse_tables(folder, [])
+    return base.uri, matches + [entry for entries in inside for entry in entries]
+
+
+def _alternatives(pattern: str) -> list[str]:
+    braces = re.search(r"\{([^{}]*)\}", pattern)
+    if not braces:
+        return [pattern]
+    before, after = pattern[: braces.start()], pattern[braces.end() :]
+    return [whole for choice in braces[1].split(",") for whole in _alternatives(before + choice + after)]
+
+
+def _match(entry: storage.Entry, names: list[str]) -> Iterator[storage.Entry]:
+    if not names:
+        yield entry
+    elif names[0] == "**":
+        yield from _match(entry, names[1:])
+        for child in storage.listdir(entry.uri) if entry.is_dir and names[1:] else []:
+            if child.is_dir:
+                yield from _match(child, names)
+    elif entry.is_dir:
+        for child in storage.listdir(entry.uri):
+            if fnmatch.fnmatchcase(storage.name(child.uri), names[0]):
+                yield from _match(child, names[1:])
+
+
+def _refuse_tables(base: str, entries: list[storage.Entry]) -> None:
+    """Refuse a table whose log says which files count, also when only a partition or a file of it is named."""
+    root = base
+    while "=" in storage.name(root):
+        root = storage.parent(root)
+    paths = [f"{storage.name(base)}/{_below(base, entry.uri)}" for entry in entries]
+    paths += [mark for mark in ("_delta_log", ".hoodie") if storage.stat(storage.join(root, mark))]
+    if storage.name(root) == "data":
+        metadata = storage.stat(storage.join(storage.parent(root), "metadata"))
+        if metadata and metadata.is_dir:
+            paths += [f"metadata/{storage.name(entry.uri)}" for entry in storage.listdir(metadata.uri)]
+    for kind, mark in _TABLE_MARKS.items():
+        if any(map(mark.search, paths)):
+            raise DataError(
+                f"cannot read {base}: it holds files of a table in {kind} format, which include deleted and "
+                "superseded rows.\n  Export the table to plain Parquet first, with Spark or Hive."
+            )
+
+
+def _data_entries(base: str, entries: list[storage.Entry]) -> Iterator[storage.Entry]:
+    tfds = {entry.uri.rpartition("/")[0] for entry in entries if entry.uri.endswith("/dataset_info.json")}
+    for entry in entries:
+        names = _below(base, entry.uri).split("/")
+        if entry.is_dir or any(name[:1] == "." or (name[:1] == "_" and "=" not in name) for name in names):
+            continue
+        if names[-1].endswith("._COPYING_"):
+            logging.warning("%s is left out: it is still being copied, or its copy broke off", entry.uri)
+        elif names[-1].endswith((".json", ".txt")) and entry.uri.rpartition("/")[0] in tfds:
+            continue
+        elif not _NOT_DATA.fullmatch(names[-1]):
+            yield entry
+
+
+def _partition(base: str, below: str) -> tuple[tuple[str, str | None], ...]:
+    folders, above = below.split("/")[:-1], base.split("/")
+    while above and "=" in above[-1]:
+        folders.insert(0, above.pop())
+    pairs = [folder.split("=", 1) for folder in folders if "=" in folder[1:]]
+    return tuple((unquote(column), None if value == NULL_PARTITION else unquote(value)) for column, value in pairs)
+
+
+def _pair_idx(found: dict[DataFile, str]) -> dict[DataFile, str]:
+    """Join IDX images to their labels. A .gz beside its unpacked copy is left out."""
+    listed = {file.uri for file in found}
+    paired, left_out = {}, set()
+    for file, path in found.items():
+        if match := file.uri.endswith(("ubyte", "ubyte.gz")) and _IDX_IMAGES.fullmatch(file.uri):
+            names = [f"{match[1]}labels{match[2]}idx1-ubyte{suffix}" for suffix in ("", ".gz")]
+            left_out.update(names)
+            if match[3] and file.uri.removesuffix(".gz") in listed:
+                continue
+            labels = next(filter(None, map(storage.stat, names)), None)
+            file = replace(file, labels=labels and DataFile(labels.uri, labels.size))
+        paired[file] = path
+    return {file: path for file, path in paired.items() if file.uri not in left_out}
+
+
+def _all_empty(files: list[DataFile]) -> bool:
+    if any(file.size > LARGEST_EMPTY_FILE for file in files):
+        return False
+    from yarn_bootstrap.data.source import is_empty  # it brings NumPy along
+
+    return all(map(is_empty, files))
+
+
+def _refuse_empty(files: list[DataFile], data: str | Sequence[str]) -> None:
+    if _all_empty(files):
+        why = f"{_some(files)} is empty" if files else "it is empty, but for markers and hidden files"
+        raise DataError(f"there are no records in {data if isinstance(data, str) else ', '.join(data)}: {why}")

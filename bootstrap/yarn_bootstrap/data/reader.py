@@ -1,0 +1,203 @@
+"""Reads the splits of a plan as chunks of NumPy columns, whatever the format."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from yarn_bootstrap.data.blocks import UNEVEN, Block, Cells, Damage, Decoded, ReadOptions, object_array
+from yarn_bootstrap.data.features import BYTES, Feature
+from yarn_bootstrap.data.listing import DataFile
+from yarn_bootstrap.data.scan import Scanner
+from yarn_bootstrap.data.splits import Plan
+from yarn_bootstrap.data.survey import Survey, names_of, partition_cells, partition_features
+from yarn_bootstrap.errors import DataError, UsageError
+
+SAMPLED_FILES = 3
+SAMPLED_BLOCKS = 2
+MAX_WARNINGS = 20
+
+
+@dataclass(frozen=True)
+class Chunk:
+    columns: dict[str, np.ndarray]
+    rows: int  # may be 0, if all were skipped
+    end: int  # how many of the split's records are consumed after this chunk, skipped ones included
+    skipped: int
+
+
+class Reader:
+    """Reads declared features, or those that the first records of a few files have.
+
+    Making one reads those records, and raises DataError if the data has none. A bad record raises DataError too,
+    unless `skip_bad` is set. Several threads may read at once.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        features: Mapping[str, Feature] | None = None,
+        *,
+        skip_bad: bool = False,
+        options: ReadOptions | None = None,
+    ) -> None:
+        self.plan = plan
+        self._skip_bad, self._options = skip_bad, options or ReadOptions()
+        self._warnings = itertools.count()
+        partitions = partition_features(plan.files)
+        if features is None:
+            stored = self._sample(Scanner(self._options), SAMPLED_FILES).features()
+            features = {name: feature for name, feature in stored.items() if name not in partitions} | partitions
+        elif not features or not all(isinstance(feature, Feature) for feature in features.values()):
+            raise UsageError(f"features are declared as a dict of at least one name and its Feature, not {features!r}")
+        else:
+            self._sample(Scanner(self._options, self._stored(features)), 1)
+        self.features = dict(features)
+        self.partition_columns = [name for name in features if name in partitions]
+        self._wanted = self.features
+        self._scanner = Scanner(self._options, self._stored(features))
+
+    def read(self, split: int, start: int = 0) -> Iterator[Chunk]:
+        """The records of a split after its first `start`, always in the same order."""
+        part = self.plan.splits[split]
+        file, end = self.plan.files[part.file], 0
+        with contextlib.closing(self._scanner.scan(file, part)) as blocks:
+            for block in blocks:
+                passed, end = max(0, start - end), end + block.rows
+                if end <= start:
+                    continue
+                if isinstance(block, Damage):
+                    self._reject(file, block)
+                    yield Chunk(self._no_rows(), 0, end, block.rows - passed)
+                else:
+                    yield self._chunk(file, block, passed, end)
+
+    def _stored(self, features: Mapping[str, Feature]) -> dict[str, Feature]:
+        """The features to look for inside the files: all but those that every file's folders give."""
+        given = set.intersection(*({name for name, _ in file.partition} for file in self.plan.files or [_NO_FILE]))
+        return {name: feature for name, feature in features.items() if name not in given}
+
+    def _sample(self, scanner: Scanner, count: int) -> Survey:
+        """Survey the start of `count` files, spread over the list. Damage waits for its turn, if anything is sound."""
+        files, survey = self.plan.files, Survey()
+        damage: tuple[DataFile, Damage] | None = None
+        for part in range(count):
+            before = survey.records
+            for file in files[len(files) * part // count : len(files) * (part + 1) // count]:
+                with contextlib.closing(scanner.scan(file)) as blocks:
+                    for index, block in enumerate(blocks, 1):
+                        found = _survey(survey, file, block)
+                        damage = damage or (found and (file, found))
+                        if index >= SAMPLED_BLOCKS and survey.records > before:
+                            break
+                if survey.records > before or (damage and not self._skip_bad):
+                    break
+        if damage and not survey.records:
+            raise DataError(describe(*damage))
+        if not survey.records:
+            where = files[0].uri + (f" or the {len(files) - 1:,} other files" if files[1:] else "") if files else "it"
+            raise DataError(f"the data is empty: there are no records in {where}")
+        return survey
+
+    def _chunk(self, file: DataFile, block: Block, passed: int, end: int) -> Chunk:
+        decoded = block.decode()
+        for name, value in file.partition:
+            if name in self._wanted:
+                decoded.cells[name] = partition_cells(value, self._wanted[name], block.rows)
+        columns = self._columns(decoded, block.rows)
+        bad = sorted(row for row in decoded.bad if row >= passed)
+        for row in bad[:MAX_WARNINGS]:
+            self._reject(file, Damage(block.place(row), decoded.bad[row]))
+        if bad or passed:
+            keep = np.setdiff1d(np.arange(passed, block.rows), bad)
+            columns = {name: column[keep] for name, column in columns.items()}
+        return Chunk(columns, block.rows - passed - len(bad), end, len(bad))
+
+    def _columns(self, decoded: Decoded, rows: int) -> dict[str, np.ndarray]:
+        """One array a feature, with a row for every record. Adds the records that do not fit to the bad ones."""
+        return {
+            name: fit(name, feature, decoded.cells.get(name) or Cells.missing(rows), decoded.bad)
+            for name, feature in self.features.items()
+        }
+
+    def _no_rows(self) -> dict[str, np.ndarray]:
+        return {name: fit(name, feature, Cells.missing(0), {}) for name, feature in self.features.items()}
+
+    def _reject(self, file: DataFile, damage: Damage) -> None:
+        if not self._skip_bad:
+            raise DataError(describe(file, damage) + self._what_it_has(file, damage))
+        if (count := next(self._warnings)) < MAX_WARNINGS:
+            last = " Further skips are only counted." if count == MAX_WARNINGS - 1 else ""
+            logging.warning("skipping %s of %s. %s%s", damage.place, file.uri, damage.cause, last)
+
+    def _what_it_has(self, file: DataFile, damage: Damage) -> str:
+        if " is missing" not in damage.cause:
+            return ""
+        with contextlib.closing(Scanner(self._options).scan(file)) as blocks:
+            block = next(blocks, None)
+            names = [*block.decode().cells, *dict(file.partition)] if isinstance(block, Block) else []
+        return f"\n  The file starts with these features: {names_of(names)}" if names else ""
+
+
+_NO_FILE = DataFile("", 0)
+
+
+def _survey(survey: Survey, file: DataFile, block: Block | Damage) -> Damage | None:
+    if isinstance(block, Damage):
+        return block
+    decoded = block.decode()
+    survey.add(file.uri, decoded, block.rows)
+    return Damage(block.place(min(decoded.bad)), decoded.bad[min(decoded.bad)]) if decoded.bad else None
+
+
+def describe(file: DataFile, damage: Damage) -> str:
+    return (
+        f"cannot read {file.uri}\n  At {damage.place}: {damage.cause}\n"
+        f"  To list every damaged file: yarn-bootstrap data check {file.uri.rpartition('/')[0] or '.'}"
+    )
+
+
+def fit(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.ndarray:
+    """Give stored values a feature's type and shape. A record that does not fit is added to `bad`, and gets filler."""
+    values, counts, size = _cast(name, feature, cells, bad), cells.counts, feature.size
+    if cells.widths is not None:
+        inner = feature.shape[1:] if len(feature.shape) > 1 or feature.variable else None
+        wrong = cells.widths != Feature(feature.dtype, inner).size if inner is not None else cells.widths == UNEVEN
+        for row in np.flatnonzero(wrong & (cells.widths != 0)).tolist():
+            found = "differing lengths" if cells.widths[row] == UNEVEN else f"length {cells.widths[row]:,}"
+            bad.setdefault(row, f"Feature {name!r} has inner lists of {found}, and its shape is {list(feature.shape)}.")
+    if not feature.variable and (counts == size).all():
+        return values.reshape(len(counts), *feature.fixed_shape)
+    fits = (counts % size == 0) if feature.variable else (counts == size)
+    for row in np.flatnonzero(~fits & (counts > 0)).tolist():
+        found = f"{counts[row]:,} value{'s' if counts[row] > 1 else ''}"
+        bad.setdefault(row, f"Feature {name!r} has {found}, which does not fit its shape {list(feature.shape)}.")
+    if feature.variable:
+        spans = zip(itertools.pairwise(cells.bounds().tolist()), fits.tolist(), strict=True)
+        return object_array([values[a : b if ok else a].reshape(-1, *feature.fixed_shape) for (a, b), ok in spans])
+    column = np.zeros((len(counts), *feature.fixed_shape), feature.dtype)
+    column[fits] = values[np.repeat(fits, np.maximum(counts, 0))].reshape(-1, *feature.fixed_shape)
+    if feature.default is not None:
+        column[counts <= 0] = feature.filler()
+    else:
+        for row in np.flatnonzero(counts <= 0).tolist():
+            bad.setdefault(row, f"Feature {name!r} is missing, and has no default.")
+    return column
+
+
+def _cast(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.ndarray:
+    values = cells.values
+    if values.dtype == feature.dtype:
+        return values
+    if BYTES in (values.dtype, feature.dtype):
+        cast, changed = np.zeros(len(values), feature.dtype), np.ones(len(values), bool)
+    else:
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = values.astype(feature.dtype)
+        changed = np.isinf(cast) & ~np.isinf(values) if feature.dtype.kind == "f" else cast != values
+    for row, value in cells.rows_of(changed) if changed.any() else ():
+        bad.setdefault(row, f"Feature {name!r} holds {value!r:.40}, which does not fit its type {feature.type_name}.")
+    return cast

@@ -1,0 +1,142 @@
+"""Cuts files into splits, the units of work that are handed to workers.
+
+A checkpoint stores positions by split index, so the numbers and rules here are a stored format.
+"""
+
+import functools
+import hashlib
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from yarn_bootstrap.data import tfrecord
+from yarn_bootstrap.data.blocks import Unreadable
+from yarn_bootstrap.data.listing import DataFile
+from yarn_bootstrap.data.source import Source
+from yarn_bootstrap.errors import DataError
+
+VERSION = 1
+WANTED_SPLITS = 256
+MIN_SPLIT_BYTES = 16 << 10
+MAX_SPLIT_BYTES = 64 << 20
+MAX_WALKED_BYTES = 256 << 20  # up to this total, every TFRecord boundary comes from a walk over the headers
+MIN_SEARCHED_SPLIT_BYTES = 16 << 20  # beyond it each is searched for, which has to stay a small part of the reading
+MAX_OPENED_FILES = 512
+_WHOLE_SUFFIXES = (".gz", ".deflate", ".snappy", ".lz4", ".bz2", ".zst", ".csv", ".tsv", ".txt")
+
+
+class Split(NamedTuple):
+    """A byte range of a file. It owns the records, row groups or stripes that start in it.
+
+    Row group or stripe i of n is taken to start at i / n of the file, and all of a file that cannot be split at 0.
+    """
+
+    file: int  # an index into the plan's files
+    start: int
+    end: int
+    first: int | None = None  # records before `start`, if both ends are known to be TFRecord boundaries
+
+    def share(self, count: int, size: int) -> range:
+        """Which of a file's `count` row groups, stripes or rows are this split's."""
+        return range(-(-self.start * count // size), -(-self.end * count // size))
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: tuple[DataFile, ...]
+    splits: tuple[Split, ...]
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes when the files' names or sizes change, or the splits do."""
+        return hashlib.sha256(self._json()).hexdigest()[:32]
+
+    def to_bytes(self) -> bytes:
+        return zlib.compress(self._json())
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Plan":
+        try:
+            version, files, splits = json.loads(zlib.decompress(data))
+            if version != VERSION:
+                raise ValueError(f"it has version {version}, and this release reads version {VERSION}")
+            return cls(tuple(map(_file_from, files)), tuple(Split(*split) for split in splits))
+        except (zlib.error, TypeError, ValueError) as error:
+            raise DataError(f"cannot read the stored list of splits: {error}") from error
+
+    def _json(self) -> bytes:
+        return json.dumps([VERSION, list(map(_fields_of, self.files)), self.splits], separators=(",", ":")).encode()
+
+
+def _fields_of(file: DataFile) -> list[Any]:
+    return [file.uri, file.size, file.partition, file.labels and _fields_of(file.labels)]
+
+
+def _file_from(fields: list[Any]) -> DataFile:
+    uri, size, partition, labels = fields
+    return DataFile(uri, size, tuple(map(tuple, partition)), labels and _file_from(labels))
+
+
+def make_plan(files: Iterable[DataFile]) -> Plan:
+    """Cut files into splits. The same files always give the same plan. Only files worth cutting are opened."""
+    files = tuple(files)
+    target = min(max(sum(file.size for file in files) // WANTED_SPLITS, MIN_SPLIT_BYTES), MAX_SPLIT_BYTES)
+    large = [index for index, file in enumerate(files) if file.size >= 2 * target]
+    walk = sum(files[index].size for index in large) <= MAX_WALKED_BYTES
+    if len(large) <= MAX_OPENED_FILES:
+        with ThreadPoolExecutor(8) as pool:
+            cuts = list(pool.map(lambda index: _cut(index, files[index], target, walk), large))
+    else:
+        # Too many to open. A suffix that misleads costs only balance, since the reader goes by the content.
+        large = [index for index in large if not files[index].uri.endswith(_WHOLE_SUFFIXES)]
+        cuts = [_even(index, files[index].size, files[index].size // target) for index in large]
+    cut = dict(zip(large, cuts, strict=True))
+    splits = (cut.get(index) or [Split(index, 0, file.size, 0)] for index, file in enumerate(files) if file.size)
+    return Plan(files, tuple(itertools.chain.from_iterable(splits)))
+
+
+def _cut(index: int, file: DataFile, target: int, walk: bool) -> list[Split]:
+    """A large file's splits, or none if it has to be read whole."""
+    with Source(file) as source:
+        try:
+            kind = source.identify()
+            if source.codec or kind == "text":
+                return []
+            if kind == "TFRecord" and walk:
+                return _walked(index, source, target)
+            if kind == "TFRecord":
+                return _even(index, file.size, file.size // max(target, MIN_SEARCHED_SPLIT_BYTES))
+            if kind == "IDX":
+                return _even(index, file.size, file.size // target)
+            from yarn_bootstrap.data import columnar  # only here, since it is slow to import
+
+            groups = columnar.count_groups(source, kind)
+        except Unreadable:
+            return []  # the reader reports it, or skips it if told to
+    count = min(groups, file.size // target)
+    return _ranges(index, [groups * part // count * file.size // groups for part in range(count)], file.size)
+
+
+def _even(index: int, size: int, count: int) -> list[Split]:
+    return _ranges(index, [size * part // count for part in range(count)], size)
+
+
+def _ranges(index: int, starts: Sequence[int], size: int) -> list[Split]:
+    return [Split(index, start, end) for start, end in itertools.pairwise([*starts, size])]
+
+
+def _walked(index: int, source: Source, target: int) -> list[Split]:
+    splits, start, first = [], 0, 0
+    for record, offset in enumerate(tfrecord.walk(source.stream, 0, source.size)):
+        if offset - start >= target and offset < source.size:
+            splits.append(Split(index, start, offset, first))
+            start, first = offset, record
+    return [*splits, Split(index, start, source.size, first)]
