@@ -1,0 +1,177 @@
+"""An archive as a mapping from names to contents, which can be hashed without being written."""
+
+import gzip
+import hashlib
+import importlib.util
+import io
+import json
+import logging
+import marshal
+import os
+import posixpath
+import sys
+import tarfile
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from yarn_bootstrap.progress import Progress
+
+FORMAT = 1  # part of every hash: raise it when the same members come to give a different archive
+SETTLED_SECONDS = 2  # a younger file could change again with no change in its timestamps
+
+
+@dataclass(frozen=True)
+class Link:
+    target: str  # relative to the link's folder
+
+
+Member = Path | bytes | Link
+Members = dict[str, Member]
+
+
+def walk(root: Path, skip: Callable[[str, str], bool]) -> Iterator[tuple[str, Member]]:
+    """The files under `root`, by relative name, less those files and folders for which `skip(name, path)` holds.
+
+    A link to somewhere inside `root` stays a link, one that leads out is followed, and a broken one is left out.
+    """
+    root = root.resolve()
+
+    def visit(folder: str, prefix: str, entered: tuple[Path, ...]) -> Iterator[tuple[str, Member]]:
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            name, target = prefix + entry.name, Path(entry.path)
+            if entry.name == "__pycache__" or skip(name, entry.path):
+                continue
+            if entry.is_symlink():
+                target = Path(os.path.realpath(target))
+                if not target.exists() or any(place.is_relative_to(target) for place in entered):
+                    continue
+                if target.is_relative_to(root):
+                    steps = target.relative_to(root).parts
+                    ways = ["/".join(steps[: n + 1]) for n in range(len(steps))]
+                    if not any(skip(way, f"{root}/{way}") for way in ways):
+                        yield name, Link(posixpath.relpath(ways[-1], posixpath.dirname(name) or "."))
+                        continue
+            if entry.is_dir():
+                yield from visit(str(target), f"{name}/", (*entered, target))
+            elif entry.is_file():
+                yield name, target
+
+    return visit(str(root), "", (root,))
+
+
+def size_of(member: Member) -> int:
+    return member.stat().st_size if isinstance(member, Path) else len(member) if isinstance(member, bytes) else 0
+
+
+def digest(members: Members, remember_as: str | None = None) -> str:
+    """A hash of the members' names, contents and modes.
+
+    With `remember_as`, a file is read only if its inode, size or times changed since the last call with that key.
+    """
+    memo = _memo_path(remember_as) if remember_as else None
+    known, seen = _load(memo) if memo else {}, {}
+    settled = time.time() - SETTLED_SECONDS
+    total = hashlib.sha256(f"{FORMAT} {sys.implementation.cache_tag}".encode())
+    for name, member in sorted(members.items()):
+        if isinstance(member, Path):
+            status = member.stat()
+            stamp = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            if not (content := known.get(stamp)):
+                with member.open("rb") as file:
+                    content = hashlib.file_digest(file, "sha256").hexdigest()
+            if status.st_ctime < settled:
+                seen[stamp] = content
+            content += "x" if status.st_mode & 0o100 else ""
+        else:
+            content = hashlib.sha256(member).hexdigest() if isinstance(member, bytes) else f"-> {member.target}"
+        total.update(os.fsencode(f"{name}\0{content}\0"))
+    if memo and seen != known:
+        _save(memo, seen)
+    return total.hexdigest()[:32]
+
+
+def _memo_path(key: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "yarn-bootstrap/hashes" / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+
+
+def _load(memo: Path) -> dict[str, str]:
+    try:
+        return json.loads(memo.read_bytes())
+    except (OSError, ValueError):  # absent or damaged: the files are read again
+        return {}
+
+
+def _save(memo: Path, hashes: dict[str, str]) -> None:
+    try:
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=memo.parent, delete=False) as file:
+            file.write(json.dumps(hashes))
+        Path(file.name).replace(memo)
+    except OSError as error:
+        logging.warning("cannot keep file hashes in %s, so each submission computes them again: %s", memo.parent, error)
+
+
+def write(members: Members, file: BinaryIO, progress: Progress | None = None) -> None:
+    """Write a .tar.gz, in the mapping's order, with bytecode for each module: YARN's read-only folders get none."""
+    now = int(time.time())
+    with (
+        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file) as zipped,
+        tarfile.TarFile(fileobj=zipped, mode="w", copybufsize=1 << 20) as tar,
+    ):
+
+        def add(name: str, content: BinaryIO, size: int, executable: bool = False) -> None:
+            info = tarfile.TarInfo(name)
+            info.size, info.mode, info.mtime = size, 0o755 if executable else 0o644, now
+            tar.addfile(info, content)
+
+        for name, member in members.items():
+            if isinstance(member, Link):
+                link = tarfile.TarInfo(name)
+                link.type, link.linkname, link.mtime = tarfile.SYMTYPE, member.target, now
+                tar.addfile(link)
+            elif isinstance(member, bytes):
+                add(name, io.BytesIO(member), len(member), member.startswith(b"#!"))
+            else:
+                with _Counted(member, progress) as source:
+                    status = os.fstat(source.fileno())
+                    add(name, source, status.st_size, bool(status.st_mode & 0o100))
+                if name.endswith(".py") and (code := _bytecode(member, name)):
+                    add(_cached(name), io.BytesIO(code), len(code))
+
+
+class _Counted(io.BufferedReader):
+    def __init__(self, path: Path, progress: Progress | None) -> None:
+        super().__init__(io.FileIO(path))
+        self._progress = progress
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self._progress:
+            self._progress.advance(len(data))
+        return data
+
+
+def _cached(source: str) -> str:
+    folder, name = posixpath.split(source)
+    return posixpath.join(folder, "__pycache__", f"{name[:-3]}.{sys.implementation.cache_tag}.pyc")
+
+
+def _bytecode(path: Path, name: str) -> bytes | None:
+    """A .pyc file that Python trusts without a look at the source (PEP 552). None if `path` does not compile."""
+    source, status, cached = path.read_bytes(), path.stat(), Path(_cached(str(path)))
+    header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + importlib.util.source_hash(source)
+    if os.access(cached, os.R_OK) and cached.stat().st_mtime_ns > status.st_mtime_ns:
+        stamp = b"".join((n & 0xFFFFFFFF).to_bytes(4, "little") for n in (0, int(status.st_mtime), status.st_size))
+        if (old := cached.read_bytes()).startswith(importlib.util.MAGIC_NUMBER + stamp):
+            return header + old[16:]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return header + marshal.dumps(compile(source, name, "exec", dont_inherit=True, optimize=0))
+    except (SyntaxError, ValueError):  # a template, say; whoever imports it gets this error
+        return None
