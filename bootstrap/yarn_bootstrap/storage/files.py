@@ -7,6 +7,7 @@ import errno
 import io
 import logging
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from yarn_bootstrap.storage.patience import BrokenWrite, Deadline
 if TYPE_CHECKING:
     from pyarrow import NativeFile
     from pyarrow.fs import FileInfo
+
+TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")
 
 _CHUNK = 4 << 20
 _WRITE_TRIES = 8
@@ -61,9 +64,9 @@ def open_input(uri: str) -> NativeFile:
     try:
         with _naming(uri):
             return filesystem.open_input_file(path)
-    except OSError as error:
-        if "is a directory" in str(error):  # pyarrow gives this no errno
-            raise _error(errno.EISDIR, uri) from None
+    except OSError as failure:
+        if "is a directory" in str(failure):  # pyarrow gives this no errno
+            raise error(errno.EISDIR, uri) from None
         raise
 
 
@@ -83,19 +86,19 @@ def open_output(uri: str) -> NativeFile:
 
 def write_bytes(uri: str, data: bytes, overwrite: bool = False) -> None:
     """Write a file whole or not at all. Without `overwrite`, all writers but the first get FileExistsError."""
-    write_whole(io.BytesIO(data), uri, overwrite)
+    _write_whole(io.BytesIO(data), uri, overwrite)
 
 
 def upload(local_path: str, uri: str, overwrite: bool = False, progress: Callable[[int], None] | None = None) -> None:
     """Like `write_bytes`, from a local file. `progress` gets each piece's size; the sizes add up to the file's."""
     with Path(local_path).open("rb") as source:
-        write_whole(source, uri, overwrite, progress)
+        _write_whole(source, uri, overwrite, progress)
 
 
-def write_whole(source: BinaryIO, uri: str, overwrite: bool, progress: Callable[[int], None] | None = None) -> None:
+def _write_whole(source: BinaryIO, uri: str, overwrite: bool, progress: Callable[[int], None] | None = None) -> None:
     """Copy `source` under a hidden name and rename that. A broken write starts again under another name."""
     if not overwrite and stat(uri):
-        raise _error(errno.EEXIST, uri)
+        raise error(errno.EEXIST, uri)
     deadline: Deadline | None = None
     reported = 0
     for tries_left in reversed(range(_WRITE_TRIES)):
@@ -110,16 +113,42 @@ def write_whole(source: BinaryIO, uri: str, overwrite: bool, progress: Callable[
                         reported = source.tell()
             rename(temporary, uri, overwrite)
             return
-        except BrokenWrite as error:
+        except BrokenWrite as failure:
             deadline = deadline or Deadline()
             _discard(temporary)
             if not (tries_left and deadline.pause()):
-                raise StorageUnavailable(f"cannot write {uri}: {error}") from None
-        except StorageUnavailable as error:
-            raise StorageUnavailable(str(error).replace(temporary, uri)) from None
+                raise StorageUnavailable(f"cannot write {uri}: {failure}") from None
+        except StorageUnavailable as failure:
+            raise StorageUnavailable(str(failure).replace(temporary, uri)) from None
         except BaseException:
             _discard(temporary)
             raise
+
+
+def append(uri: str, data: bytes) -> None:
+    """Add to an HDFS file that has no other writer. A broken write goes on from where it ended."""
+    filesystem, path = resolve(uri)
+    deadline: Deadline | None = None
+    start: int | None = None
+    for tries_left in reversed(range(_WRITE_TRIES)):
+        try:
+            with _naming(uri):
+                if deadline:
+                    filesystem.handler.recover(path)
+                if (entry := stat(uri)) is None:
+                    raise error(errno.ENOENT, uri)
+                landed = 0 if start is None else entry.size - start
+                if not 0 <= landed <= len(data):
+                    raise OSError(errno.ESTALE, "Another writer has changed the file", uri)
+                if landed < len(data):
+                    with filesystem.open_append_stream(path, compression=None) as target:
+                        start = entry.size - landed
+                        target.write(memoryview(data)[landed:])
+                return
+        except (BrokenWrite, FileExistsError) as failure:  # the second: a writer that died still holds the lease
+            deadline = deadline or Deadline()
+            if not (tries_left and deadline.pause()):
+                raise StorageUnavailable(f"cannot append to {uri}: {failure}") from None
 
 
 def makedirs(uri: str) -> None:
@@ -143,7 +172,7 @@ def rename(src: str, dst: str, overwrite: bool = False) -> None:
         elif uris.split(src)[0] in uris.HADOOP_SCHEMES:
             filesystem.handler.rename(old, new, overwrite)
         elif not overwrite and stat(dst):
-            raise _error(errno.EEXIST, dst)
+            raise error(errno.EEXIST, dst)
         else:
             filesystem.move(old, new)
 
@@ -159,7 +188,7 @@ def remove(uri: str, recursive: bool = False) -> None:
         elif not ((entry := stat(uri)) and entry.is_dir):
             filesystem.delete_file(path)
         elif not recursive and listdir(uri):
-            raise _error(errno.ENOTEMPTY, uri)
+            raise error(errno.ENOTEMPTY, uri)
         else:
             filesystem.delete_dir(path)
 
@@ -168,8 +197,8 @@ def _discard(temporary: str) -> None:
     try:
         if stat(temporary):
             remove(temporary)
-    except OSError as error:
-        logging.warning("The unfinished file %s may be left behind: %s", temporary, error)
+    except OSError as failure:
+        logging.warning("The unfinished file %s may be left behind: %s", temporary, failure)
 
 
 def _exists(info: FileInfo) -> bool:
@@ -181,7 +210,7 @@ def _entry(uri: str, info: FileInfo) -> Entry:
     return Entry(uri, 0 if is_dir else info.size or 0, is_dir, (info.mtime_ns or 0) / 1e9)
 
 
-def _error(code: int, uri: str) -> OSError:
+def error(code: int, uri: str) -> OSError:
     return OSError(code, os.strerror(code), uri)
 
 
@@ -192,7 +221,7 @@ def _naming(uri: str, second: str | None = None) -> Iterator[None]:
         yield
     except StorageUnavailable:
         raise
-    except OSError as error:
-        code = error.errno or (errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EIO)
-        reason = os.strerror(code) if "[errno " in str(error) else error.strerror or str(error)
+    except OSError as failure:
+        code = failure.errno or (errno.ENOENT if isinstance(failure, FileNotFoundError) else errno.EIO)
+        reason = os.strerror(code) if "[errno " in str(failure) else failure.strerror or str(failure)
         raise OSError(code, reason, uri, None, second) from None

@@ -2,15 +2,19 @@
 
 import errno
 import posixpath
+import time
+from collections.abc import Callable
 from typing import Any
 
 import hdfs_native
 import pyarrow
 from pyarrow.fs import FileInfo, FileSelector, FileSystemHandler, FileType
 
+from yarn_bootstrap.errors import StorageUnavailable
 from yarn_bootstrap.storage import uris
 from yarn_bootstrap.storage.hdfs_client import Client
 from yarn_bootstrap.storage.hdfs_streams import Reader, Writer
+from yarn_bootstrap.storage.patience import Deadline
 
 
 class HdfsHandler(FileSystemHandler):
@@ -30,14 +34,16 @@ class HdfsHandler(FileSystemHandler):
         return [self._info(path) for path in paths]
 
     def get_file_info_selector(self, selector: FileSelector) -> list[FileInfo]:
-        path = selector.base_dir
         try:
-            found = self._client.call(path, lambda native: list(native.list_status(path, selector.recursive)))
+            found = self._list(uris.normalize(selector.base_dir))
         except FileNotFoundError:
             if selector.allow_not_found:
                 return []
             raise
-        return [_describe(status.path, status) for status in found]
+        for info in found if selector.recursive else ():  # the list grows on the way
+            if info.type == FileType.Directory:
+                found += self.get_file_info_selector(FileSelector(info.path, allow_not_found=True))
+        return found
 
     def create_dir(self, path: str, recursive: bool) -> None:
         self._client.call(path, lambda native: native.mkdirs(path, 0o755, recursive))
@@ -56,14 +62,16 @@ class HdfsHandler(FileSystemHandler):
         raise PermissionError(errno.EPERM, "Refusing to empty a whole file system", self._client.root)
 
     def delete(self, path: str, recursive: bool) -> None:
-        if not self._client.call(path, lambda native: native.delete(path, recursive), destructive=True):
-            raise FileNotFoundError(errno.ENOENT, "No such file or directory", self._client.root + path)
+        if uris.normalize(path) == "/":
+            self.delete_root_dir_contents()
+        self._change(path, lambda native: native.delete(path, recursive), lambda: True)
 
     def move(self, src: str, dest: str) -> None:
         self.rename(src, dest, overwrite=True)
 
     def rename(self, src: str, dest: str, overwrite: bool) -> None:
-        self._client.call(src, lambda native: native.rename(src, dest, overwrite), destructive=True)
+        if not (overwrite and src == dest and self._exists(src)):
+            self._change(src, lambda native: native.rename(src, dest, overwrite), lambda: self._exists(dest))
 
     def copy_file(self, src: str, dest: str) -> None:
         with self.open_input_stream(src) as source, self.open_output_stream(dest, None) as target:
@@ -75,13 +83,53 @@ class HdfsHandler(FileSystemHandler):
     open_input_stream = open_input_file
 
     def open_output_stream(self, path: str, metadata: Any) -> pyarrow.NativeFile:
-        options = hdfs_native.WriteOptions(overwrite=True, create_parent=True)
-        file = self._client.call(path, lambda native: native.create(path, options))
-        return pyarrow.PythonFile(Writer(self._client, path, file), mode="w")
+        self._refuse_folder(path)
+        return pyarrow.PythonFile(Writer(self._client, path, append=False), mode="w")
 
     def open_append_stream(self, path: str, metadata: Any) -> pyarrow.NativeFile:
-        file = self._client.call(path, lambda native: native.append(path))
-        return pyarrow.PythonFile(Writer(self._client, path, file), mode="w")
+        return pyarrow.PythonFile(Writer(self._client, path, append=self._refuse_folder(path)), mode="w")
+
+    def recover(self, path: str) -> None:
+        """Close a file whose writer broke off, at whatever length reached the DataNodes."""
+        deadline = Deadline()
+        while not self._client.call(path, lambda native: native.recover_lease(path)):
+            if not deadline.pause():
+                raise StorageUnavailable(f"HDFS did not release {self._client.root}{path} in {deadline.seconds:g} s")
+            time.sleep(min(4.0, max(0.0, deadline.left())))  # asking again before a DataNode's heartbeat starts over
+
+    def _change(self, path: str, action: Callable[[hdfs_native.Client], object], is_done: Callable[[], bool]) -> None:
+        """Rename or delete `path`. If an answer was lost, the next try finds it gone though the first one worked."""
+        self._client.call(path, lambda native: native.get_file_info(path))
+        tries = 0
+
+        def attempt(native: hdfs_native.Client) -> None:
+            nonlocal tries
+            tries += 1
+            if action(native) is False:
+                raise FileNotFoundError
+
+        try:
+            self._client.call(path, attempt, destructive=True)
+        except FileNotFoundError:
+            if not (tries > 1 and not self._exists(path) and is_done()):
+                raise
+
+    def _refuse_folder(self, path: str) -> bool:
+        """Whether there is a file at `path`."""
+        kind = self._info(path).type
+        if kind == FileType.Directory:
+            raise IsADirectoryError(errno.EISDIR, "Is a directory", self._client.root + path)
+        return bool(kind == FileType.File)
+
+    def _exists(self, path: str) -> bool:
+        return bool(self._info(path).type != FileType.NotFound)
+
+    def _list(self, path: str) -> list[FileInfo]:
+        found = self._client.call(path, lambda native: list(native.list_status(path)))
+        infos = [_describe(status.path, status) for status in found]
+        if infos and infos[0].path == path:  # HDFS lists a file as itself
+            raise NotADirectoryError(errno.ENOTDIR, "Not a directory", self._client.root + path)
+        return infos
 
     def _info(self, path: str) -> FileInfo:
         try:

@@ -1,18 +1,17 @@
 """One file system's hdfs-native client. Each call has a deadline, rides out an outage and fails with an OSError."""
 
-import errno
 import logging
 import os
 import socket
-import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 import hdfs_native
 
 from yarn_bootstrap.errors import StorageUnavailable
-from yarn_bootstrap.storage import hadoop_conf, hadoop_user, hdfs_errors
-from yarn_bootstrap.storage.patience import VARIABLE, Deadline, NoAnswer, bounded
+from yarn_bootstrap.storage import hadoop_conf, hadoop_user, hdfs_errors, uris
+from yarn_bootstrap.storage.patience import VARIABLE, Deadline, NoAnswer, result, start, timeout
 
 T = TypeVar("T")
 
@@ -26,6 +25,7 @@ class Client:
         self._settings = hadoop_conf.load()
         self._native: dict[int, hdfs_native.Client] = {}  # by process, since its threads do not survive a fork
         self._silences = 0
+        self.closing: set[Future[None]] = set()  # calls to close that outlive their files
 
     def call(self, path: str, action: Callable[[hdfs_native.Client], T], *, destructive: bool = False) -> T:
         """Run `action` until it works, fails for good or the time is up.
@@ -38,13 +38,14 @@ class Client:
         while True:
             seconds = deadline.left() if destructive else min(deadline.left(), deadline.seconds / 3)
             try:
-                return bounded(lambda: action(self._connected()), seconds)
+                return result(start(lambda: action(self.connected())), seconds)
             except (OSError, RuntimeError) as error:
                 if known := hdfs_errors.explain(error, uri):
                     raise known from None
                 cause = hdfs_errors.summary(error)
-                self._silences += isinstance(error, NoAnswer)
-                self.disconnect()
+                if isinstance(error, NoAnswer):  # later calls would queue behind this one
+                    self._silences += 1
+                    self._native.pop(os.getpid(), None)
             if not deadline.pause():
                 raise StorageUnavailable(
                     f"HDFS was unavailable for {deadline.seconds:g} s while using {uri}: {cause}\n"
@@ -54,10 +55,7 @@ class Client:
                 logging.warning("HDFS is unavailable for %s (%s). Trying for %.0f s more", uri, cause, deadline.left())
                 warned = True
 
-    def disconnect(self) -> None:
-        self._native.pop(os.getpid(), None)
-
-    def _connected(self) -> hdfs_native.Client:
+    def connected(self) -> hdfs_native.Client:
         if not (native := self._native.get(os.getpid())):
             url, settings = self._address()
             # The client's own reader of site files knows no variables or includes, so it is given none to read.
@@ -66,8 +64,16 @@ class Client:
 
     def _address(self) -> tuple[str, dict[str, str]]:
         settings = dict(self._settings)
-        settings["dfs.client.failover.max.attempts"] = "1"  # `call` does the retrying
+        # `call` does the retrying. The client only has to try each NameNode once.
+        services = [names for key, names in settings.items() if key.startswith("dfs.ha.namenodes.")]
+        settings["dfs.client.failover.max.attempts"] = str(max((names.count(",") + 1 for names in services), default=1))
+        settings["dfs.client.failover.sleep.base.millis"] = "50"
+        settings["dfs.client.socket-timeout"] = str(int(1000 * max(5, timeout() / 4)))  # then it tries another replica
         if self._scheme == "viewfs":
+            # The client insists on a fallback. This one holds nothing, and nothing can be made in it.
+            table = f"fs.viewfs.mounttable.{self._authority}.link"
+            for scheme, authority, _ in [uris.split(to) for key, to in settings.items() if key.startswith(table)]:
+                settings.setdefault(f"{table}Fallback", f"{scheme}://{authority}/.reserved/not-mounted")
             return self.root, settings
         key = f"dfs.ha.namenodes.{self._authority}"
         if key in settings:
@@ -76,9 +82,9 @@ class Client:
             settings[key] = ",".join(names[first:] + names[:first])
             return self.root, settings
         host, port = self._host_and_port()
-        if hadoop_user.is_secure(settings) and "HADOOP_TOKEN_FILE_LOCATION" in os.environ:
-            if settings.get("hadoop.security.token.service.use_ip", "true") == "true":
-                host = socket.gethostbyname(host)  # the client finds a token only under the exact name it was given
+        has_tokens = hadoop_user.is_secure(settings) and "HADOOP_TOKEN_FILE_LOCATION" in os.environ
+        if has_tokens and settings.get("hadoop.security.token.service.use_ip", "true") == "true":
+            host = socket.gethostbyname(host)  # the client finds a token only under the exact name it was given
         return f"hdfs://{host}:{port}", settings
 
     def _host_and_port(self) -> tuple[str, str]:

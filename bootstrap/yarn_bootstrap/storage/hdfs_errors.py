@@ -19,6 +19,7 @@ _REFUSALS = [
     ("FileNotFoundException", errno.ENOENT),
     ("ParentNotDirectoryException|is not a directory", errno.ENOTDIR),
     ("PathIsNotEmptyDirectoryException|directory is not empty", errno.ENOTEMPTY),
+    ("must both be directories", errno.EISDIR),
     ("FileAlreadyExistsException", errno.EEXIST),
 ]
 _PASSING = re.compile(
@@ -58,5 +59,5 @@ def explain(error: Exception, uri: str) -> OSError | None:
 
 def summary(error: Exception) -> str:
     """The error's message, without the Java trace."""
-    text = re.sub(r'^(Fatal)?RPCError\("[^"]*", "', "", str(error))
+    text = re.sub(r'^((Fatal)?RPCError\("[^"]*", |\w+\()"', "", str(error))
     return re.split(r'\\n|\n|"\)$', text)[0].replace('\\"', '"').strip() or type(error).__name__

@@ -1,16 +1,31 @@
 """Python file objects over HDFS files."""
 
+import errno
+import functools
 import io
+import logging
 import os
+import time
 from collections.abc import Callable
+from concurrent.futures import wait
 
 import hdfs_native
 
-from yarn_bootstrap.storage import hdfs_errors
+from yarn_bootstrap.storage import hdfs_errors, patience
 from yarn_bootstrap.storage.hdfs_client import Client
-from yarn_bootstrap.storage.patience import BrokenWrite, bounded, timeout
+from yarn_bootstrap.storage.patience import BrokenWrite, result, start, timeout
 
 _PIECE = 4 << 20  # The deadline is for one piece, so that a large transfer is not taken for a silent server.
+_CONNECTION_LIFE = 3.2  # seconds for which the client keeps an idle DataNode connection, and a little more
+
+_last_read: dict[int, float] = {}  # by process
+
+
+def _outwait_parent() -> None:
+    """The client's idle connections are global, so a forked child would talk over its parent's until they expire."""
+    others = [when for process, when in list(_last_read.items()) if process != os.getpid()]
+    if others and (seconds := max(others) + _CONNECTION_LIFE - time.monotonic()) > 0:
+        time.sleep(seconds)
 
 
 class Reader(io.RawIOBase):
@@ -18,8 +33,9 @@ class Reader(io.RawIOBase):
 
     def __init__(self, client: Client, path: str) -> None:
         self._client, self._path = client, path
-        self._file: hdfs_native.FileReader | None = client.call(path, lambda native: native.read(path))
-        self._size = self._file.size
+        file, self._mtime = client.call(path, self._open)
+        self._files = {os.getpid(): file}
+        self._size = file.size
         self._position = 0
 
     def readable(self) -> bool:
@@ -29,37 +45,66 @@ class Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        return self._position
+        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "Cannot seek to before the start", self._client.root + self._path)
+        self._position = position
+        return position
 
     def read(self, size: int = -1) -> bytes:
         end = self._size if size < 0 else min(self._size, self._position + size)  # past the end, the client panics
-        pieces = [self._piece(start, min(_PIECE, end - start)) for start in range(self._position, end, _PIECE)]
+        pieces = [self._piece(offset, min(_PIECE, end - offset)) for offset in range(self._position, end, _PIECE)]
         self._position = max(self._position, end)
         return b"".join(pieces)
 
-    def _piece(self, start: int, size: int) -> bytes:
-        def attempt(native: hdfs_native.Client) -> bytes:
-            # After a failure the file is opened again, since its blocks may have moved.
-            file, self._file = self._file, None
-            if file is None:
-                file = native.read(self._path)
-            data = file.read_range(start, size)
-            self._file = file
+    def _open(self, native: hdfs_native.Client) -> tuple[hdfs_native.FileReader, int]:
+        return native.read(self._path), native.get_file_info(self._path).modification_time
+
+    def _piece(self, offset: int, size: int) -> bytes:
+        def attempt(native: hdfs_native.Client) -> bytes | None:
+            # After a failure the file is opened again: its blocks may have moved, and their tokens expire.
+            if (file := self._files.pop(os.getpid(), None)) is None:
+                file, mtime = self._open(native)
+                if mtime != self._mtime or file.size < self._size:
+                    return None
+            try:
+                data = file.read_range(offset, size)
+            finally:
+                _last_read[os.getpid()] = time.monotonic()
+            self._files[os.getpid()] = file
             return data
 
-        return self._client.call(self._path, attempt)
+        _outwait_parent()
+        data = self._client.call(self._path, attempt)
+        if data is None or len(data) != size:
+            raise OSError(errno.ESTALE, "The file changed while it was being read", self._client.root + self._path)
+        return data
 
 
 class Writer(io.RawIOBase):
     """Once a call has failed, every later one fails with the same cause."""
 
-    def __init__(self, client: Client, path: str, file: hdfs_native.FileWriter) -> None:
-        self._client, self._uri = client, client.root + path
-        self._file = file.inner  # the wrapper would close it when collected, with no deadline
-        self._wrapper = file
+    _is_open = False
+
+    def __init__(self, client: Client, path: str, append: bool) -> None:
+        self._client, self._path = client, path
+        self._owner = os.getpid()
         self._failure: OSError | None = None
-        self._position = 0
+        # `inner`, because the client's own wrapper closes the file when it is collected, with no deadline.
+        if append:
+            wait(list(client.closing), 2)  # a late word that the file is complete would end this write too
+            self._start = client.call(path, lambda native: native.get_file_info(path)).length
+            self._file = client.call(path, lambda native: native.inner.append(path), destructive=True)
+        else:
+            options = hdfs_native.WriteOptions(overwrite=True, create_parent=True)
+            self._start = 0
+            self._file = client.call(path, lambda native: native.inner.create(path, options), destructive=True)
+        self._position = self._start
+        self._is_open = True
+
+    @property
+    def closed(self) -> bool:
+        return not self._is_open
 
     def writable(self) -> bool:
         return True
@@ -67,24 +112,53 @@ class Writer(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
+    def flush(self) -> None:
+        """Does nothing: readers see the bytes once the file is closed."""
+
     def write(self, data: bytes) -> int:  # type: ignore[override]
         view = memoryview(data).cast("B")
-        for start in range(0, len(view), _PIECE):
-            piece = bytes(view[start : start + _PIECE])
-            self._send(lambda: self._file.write(piece))  # noqa: B023
+        for offset in range(0, len(view), _PIECE):
+            self._send(functools.partial(self._file.write, bytes(view[offset : offset + _PIECE])))
         self._position += len(view)
         return len(view)
 
     def close(self) -> None:
-        if not self.closed:
-            super().close()
-            self._send(self._file.close)
+        if self._is_open and self._owner == os.getpid():
+            self._is_open = False
+            self._send(self._complete)
+
+    def _complete(self) -> None:
+        """Close the file, without the half second that the client sleeps if a DataNode has not reported yet.
+
+        Readers see the last block only once the NameNode counts it complete. From then on, taking the lease away
+        just closes the file, and the client's own late call finds it closed.
+        """
+        if patience.exiting or self._position == self._start:
+            return self._file.close()
+        closing = start(self._file.close)
+        self._client.closing.add(closing)
+        closing.add_done_callback(self._client.closing.discard)
+        try:
+            for seconds in (0.01, 0.02, 0.04, 0.08, 0.16):
+                if wait([closing], seconds).done:
+                    break
+                native = self._client.connected()
+                if native.read(self._path).size == self._position and native.recover_lease(self._path):
+                    return
+        except (OSError, RuntimeError) as error:
+            logging.debug("Closing %s the slow way: %s", self._path, error)
+        closing.result()
 
     def _send(self, action: Callable[[], object]) -> None:
         if not self._failure:
             try:
-                bounded(action, timeout())
+                result(start(action), timeout())
                 return
             except (OSError, RuntimeError) as error:
-                self._failure = BrokenWrite(f"the write to {self._uri} broke off: {hdfs_errors.summary(error)}")
+                uri = self._client.root + self._path
+                known = hdfs_errors.explain(error, uri)
+                if known and known.errno in (errno.EDQUOT, errno.EACCES):
+                    self._failure = known
+                else:
+                    self._failure = BrokenWrite(f"the write to {uri} broke off: {hdfs_errors.summary(error)}")
         raise self._failure

@@ -1,18 +1,22 @@
 """How long we wait for a file system, and how a call that may never return is bounded."""
 
+import atexit
 import math
 import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 from yarn_bootstrap.errors import StorageUnavailable, UsageError
 
 T = TypeVar("T")
 
 VARIABLE = "YARN_BOOTSTRAP_STORAGE_TIMEOUT"
+
+exiting = False
+_running: set[Future[Any]] = set()
 
 
 class BrokenWrite(StorageUnavailable):
@@ -55,8 +59,10 @@ class Deadline:
         return True
 
 
-def bounded(call: Callable[[], T], seconds: float) -> T:
-    """Return `call()`, or raise NoAnswer and leave it behind. The caller stays open to Ctrl-C meanwhile."""
+def start(call: Callable[[], T]) -> Future[T]:
+    """Run `call` in a thread that cannot keep the process alive."""
+    if exiting and threading.current_thread() is not threading.main_thread():
+        raise NoAnswer("Python is exiting")
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -67,9 +73,25 @@ def bounded(call: Callable[[], T], seconds: float) -> T:
         except BaseException as panic:  # noqa: BLE001 (a panic in Rust is no Exception, so no handler would see it)
             outcome.set_exception(RuntimeError(f"the HDFS client panicked: {panic}"))
 
-    thread = threading.Thread(target=run, name="storage call", daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not outcome.done():
+    threading.Thread(target=run, name="storage call", daemon=True).start()
+    _running.add(outcome)
+    outcome.add_done_callback(_running.discard)
+    return outcome
+
+
+def result(outcome: Future[T], seconds: float) -> T:
+    """Wait for a call, or raise NoAnswer and leave it behind. Ctrl-C still works meanwhile."""
+    if not wait([outcome], seconds).done:
         raise NoAnswer("no answer")
     return outcome.result()
+
+
+@atexit.register
+def _let_calls_finish() -> None:
+    """A thread that comes back from Rust while Python shuts down aborts the process."""
+    global exiting
+    exiting = True
+    wait(list(_running), 1)
+
+
+os.register_at_fork(after_in_child=_running.clear)

@@ -1,0 +1,117 @@
+"""The files that TensorFlow has open."""
+
+from __future__ import annotations
+
+import io
+import logging
+import threading
+from typing import TYPE_CHECKING, ClassVar
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.storage import files, patience
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from pyarrow import Buffer
+
+_FIRST_BLOCK = 256 << 10
+_LARGEST_BLOCK = 4 << 20
+_LARGEST_UNSAVED = 64 << 20
+
+
+class BlockReader:
+    """While reads follow one another, blocks grow and the next is fetched ahead. At most two are held."""
+
+    may_read_ahead = True
+    reading_ahead: ClassVar[set[Future[Buffer]]] = set()
+
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self._file = storage.open_input(uri)
+        self._size = self._file.size()
+        self._lock = threading.Lock()
+        self._lent: Buffer | None = None
+        self._end = -1  # of the lent block
+        self._ahead: Future[Buffer] | None = None
+        self._has_ended = False
+
+    def block_at(self, offset: int, wanted: int) -> Buffer:
+        """Some bytes from `offset` on, or none at the end. They stay in memory until the next call."""
+        if offset >= self._size:
+            self._look_for_more()
+        in_order = offset == self._end
+        size = min(max(wanted, 4 * len(self._lent or b"") if in_order else 0, _FIRST_BLOCK), _LARGEST_BLOCK)
+        ahead, self._ahead, self._lent = self._ahead, None, None
+        self._lent = ahead.result() if ahead and in_order else self.read(offset, size)
+        end = self._end = offset + self._lent.size
+        if in_order and end < self._size and self.may_read_ahead:
+            self._ahead = patience.start(lambda: self.read(end, size))
+            self.reading_ahead.add(self._ahead)
+            self._ahead.add_done_callback(self.reading_ahead.discard)
+        return self._lent
+
+    def read(self, offset: int, size: int) -> Buffer:
+        with self._lock:
+            self._file.seek(min(offset, self._size))
+            return self._file.read_buffer(max(0, min(size, self._size - offset)))
+
+    def _look_for_more(self) -> None:
+        """A caller that reads on after the end is following a growing file, as TensorBoard does."""
+        if self._has_ended:
+            file = storage.open_input(self.uri)
+            with self._lock:
+                self._file, self._size = file, file.size()
+        self._has_ended = True
+
+
+class BufferedWriter:
+    """Keeps bytes until HDFS has them for good, so that a broken write can be made again.
+
+    The HDFS client cannot read the last block of a file that is open, so each flush leaves the file closed.
+    """
+
+    def __init__(self, uri: str, append: bool) -> None:
+        self.uri = uri
+        entry = storage.stat(uri) if append else None
+        if entry is None or entry.is_dir:
+            storage.open_output(uri).close()
+        self._saved = entry.size if entry else 0
+        self._unsaved = io.BytesIO()
+        self._failure: OSError | None = None
+        self._lock = threading.RLock()
+
+    def tell(self) -> int:
+        with self._lock:
+            return self._saved + self._unsaved.tell()
+
+    def write(self, data: memoryview) -> None:
+        with self._lock:
+            for start in range(0, len(data), _LARGEST_BLOCK):
+                if self._failure or self._unsaved.tell() >= _LARGEST_UNSAVED:
+                    self.flush()
+                self._unsaved.write(data[start : start + _LARGEST_BLOCK])
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._failure:  # bytes were lost, and later ones must not land as if they had not been
+                raise self._failure
+            data = self._unsaved.getvalue()
+            try:
+                if data and self._saved:
+                    files.append(self.uri, data)
+                elif data:
+                    storage.write_bytes(self.uri, data, overwrite=True)
+            except OSError as error:
+                self._failure = error
+                raise
+            self._saved += len(data)
+            self._unsaved = io.BytesIO()
+
+    def release(self) -> None:
+        """Flush when there is no caller left to raise to."""
+        if not self._failure:
+            try:
+                self.flush()
+            except OSError as error:
+                logging.warning("The end of %s, which was never closed, is lost: %s", self.uri, error)
