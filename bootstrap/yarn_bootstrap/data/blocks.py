@@ -1,7 +1,8 @@
 """What every format gives the reader: runs of records that can be decoded, and stretches that cannot."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,9 @@ class Place:
     line: int | None = None
     note: str = ""  # how to read the offset
 
+    def after(self, records: int) -> "Place":
+        return replace(self, record=(self.record or 1) + records)
+
     def __str__(self) -> str:
         byte = (f"line {self.line:,}, " if self.line else "") + f"byte {self.offset:,}{self.note}"
         return f"record {self.record:,} ({byte})" if self.record else byte
@@ -80,7 +84,7 @@ class Cells:
         """Record i has values[bounds[i] : bounds[i + 1]]."""
         return np.concatenate([[0], np.cumsum(np.maximum(self.counts, 0))])
 
-    def rows_of(self, marked: np.ndarray) -> Iterator[tuple[int, object]]:
+    def rows_of(self, marked: np.ndarray) -> Iterator[tuple[int, Any]]:
         """Each record that has a value marked True, with the first such value."""
         positions = np.flatnonzero(marked)
         rows, first = np.unique(np.searchsorted(self.bounds(), positions, side="right") - 1, return_index=True)

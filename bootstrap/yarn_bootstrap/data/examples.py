@@ -61,6 +61,10 @@ def is_example(payload: bytes) -> bool:
     return known and bool(record.context.feature or record.feature_lists.feature_list)
 
 
+def merged(payload: bytes, added: bytes) -> bytes:
+    return Record.FromString(payload + added).SerializeToString(deterministic=True)
+
+
 def decode(payloads: list[bytes], wanted: Wanted) -> Decoded:
     decoded, records = Decoded({}), []
     for row, payload in enumerate(payloads):
@@ -93,7 +97,9 @@ def _cells(name: str, features: list[Any], as_bytes: bool | None, bad: dict[int,
                 bad.setdefault(row, f"Feature {name!r} holds {found}, where other records hold {others}.")
                 kinds[row] = None
         present = set(kinds) - {None}
-    lists = [getattr(feature, kind).value if kind else () for feature, kind in zip(features, kinds, strict=True)]
+    lists: list[Any] = [
+        getattr(feature, kind).value if kind else () for feature, kind in zip(features, kinds, strict=True)
+    ]
     counts = np.fromiter(map(len, lists), np.int64, len(lists))
     dtype = np.result_type(*(KINDS[kind] for kind in present or ["float_list"]))
     if (counts == 1).all():
@@ -105,7 +111,7 @@ def _cells(name: str, features: list[Any], as_bytes: bool | None, bad: dict[int,
 
 def _sequence(name: str, records: list[Any], as_bytes: bool | None, bad: dict[int, str]) -> Cells:
     found = [record.feature_lists.feature_list.get(name) for record in records]
-    steps = [steps.feature[:] if steps else [] for steps in found]
+    steps: list[list[Any]] = [entry.feature[:] if entry else [] for entry in found]
     owners = np.repeat(np.arange(len(records)), list(map(len, steps)))
     bad_steps: dict[int, str] = {}
     flat = _cells(name, list(itertools.chain.from_iterable(steps)), as_bytes, bad_steps)
@@ -115,7 +121,7 @@ def _sequence(name: str, records: list[Any], as_bytes: bool | None, bad: dict[in
         if name in record.context.feature:
             bad.setdefault(row, f"Feature {name!r} is in the context, and is a feature list too.")
     cells = nest(flat.values, np.maximum(flat.counts, 0), owners, len(records))
-    cells.counts[[steps is None for steps in found]] = MISSING
+    cells.counts[[entry is None for entry in found]] = MISSING
     cells.shape = (None,)
     return cells
 

@@ -223,7 +223,7 @@ def _pair_idx(found: dict[DataFile, str]) -> dict[DataFile, str]:
             if match[3] and file.uri.removesuffix(".gz") in listed:
                 continue
             labels = next(filter(None, map(storage.stat, names)), None)
-            file = replace(file, labels=labels and DataFile(labels.uri, labels.size))
+            file = replace(file, labels=DataFile(labels.uri, labels.size) if labels else None)
         paired[file] = path
     return {file: path for file, path in paired.items() if file.uri not in left_out}
 

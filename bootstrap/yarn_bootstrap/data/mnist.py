@@ -8,7 +8,8 @@ import numpy as np
 
 from yarn_bootstrap.data.blocks import Block, Cells, Decoded, ReadOptions
 from yarn_bootstrap.data.features import BYTES, Feature
-from yarn_bootstrap.data.reader import Reader, fit
+from yarn_bootstrap.data.fitting import fit
+from yarn_bootstrap.data.reader import Reader
 from yarn_bootstrap.data.scan import Scanner
 from yarn_bootstrap.data.splits import Plan
 from yarn_bootstrap.data.survey import names_of
@@ -31,10 +32,9 @@ class MnistReader(Reader):
         stored = self.features
         self._images, self._label = self._choose(stored)
         # A column of text is read as float64, since its first rows may hide that it has fractions.
-        self._wanted = {
-            name: stored[name] if stored[name].dtype == BYTES and name != self._label else Feature("float64")
-            for name in [*self._images, self._label]
-        }
+        self._wanted = dict.fromkeys([*self._images, self._label], Feature("float64"))
+        if len(self._images) == 1:
+            self._wanted[self._images[0]] = stored[self._images[0]]
         self._scanner = Scanner(self._options, self._stored(self._wanted))
         self.features = {"image_raw": Feature("uint8", [PIXELS]), "label": Feature("int64")}
         self.partition_columns = []
@@ -71,7 +71,7 @@ class MnistReader(Reader):
                 for block in blocks:
                     for name, cells in block.decode().cells.items() if isinstance(block, Block) else ():
                         if name in inked:
-                            inked[name] += np.count_nonzero(cells.values)
+                            inked[name] += int(np.count_nonzero(cells.values))
                     if max(inked.values()) >= _ENOUGH_LABELS:
                         break
             if max(inked.values()) >= _ENOUGH_LABELS:
@@ -103,7 +103,7 @@ def _as_pixels(images: np.ndarray, bad: dict[int, str]) -> np.ndarray:
         return images.view(np.uint8)  # Java has no unsigned bytes
     if images.dtype.kind == "f":
         images = np.rint(np.where(images.max(axis=1, keepdims=True) <= 1, images * 255, images))
-    sound = ((images >= 0) & (images <= 255)).all(axis=1)
+    sound = (images.min(axis=1) >= 0) & (images.max(axis=1) <= 255)
     for row in np.flatnonzero(~sound).tolist():
         bad.setdefault(row, "The image's pixels are neither from 0 to 255 nor from 0 to 1.")
     return np.where(sound[:, None], images, 0).astype(np.uint8)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from yarn_bootstrap.data.blocks import UNEVEN, Block, Cells, Damage, Decoded, ReadOptions, object_array
-from yarn_bootstrap.data.features import BYTES, Feature
+from yarn_bootstrap.data.blocks import Block, Cells, Damage, Decoded, ReadOptions
+from yarn_bootstrap.data.features import Feature
+from yarn_bootstrap.data.fitting import fit
 from yarn_bootstrap.data.listing import DataFile
 from yarn_bootstrap.data.scan import Scanner
 from yarn_bootstrap.data.splits import Plan
@@ -77,7 +78,8 @@ class Reader:
 
     def _stored(self, features: Mapping[str, Feature]) -> dict[str, Feature]:
         """The features to look for inside the files: all but those that every file's folders give."""
-        given = set.intersection(*({name for name, _ in file.partition} for file in self.plan.files or [_NO_FILE]))
+        partitions = {file.partition for file in self.plan.files} or {()}
+        given = set.intersection(*(set(dict(partition)) for partition in partitions))
         return {name: feature for name, feature in features.items() if name not in given}
 
     def _sample(self, scanner: Scanner, count: int) -> Survey:
@@ -89,8 +91,8 @@ class Reader:
             for file in files[len(files) * part // count : len(files) * (part + 1) // count]:
                 with contextlib.closing(scanner.scan(file)) as blocks:
                     for index, block in enumerate(blocks, 1):
-                        found = _survey(survey, file, block)
-                        damage = damage or (found and (file, found))
+                        if (found := survey.take(file, block)) and not damage:
+                            damage = (file, found[0])
                         if index >= SAMPLED_BLOCKS and survey.records > before:
                             break
                 if survey.records > before or (damage and not self._skip_bad):
@@ -142,62 +144,8 @@ class Reader:
         return f"\n  The file starts with these features: {names_of(names)}" if names else ""
 
 
-_NO_FILE = DataFile("", 0)
-
-
-def _survey(survey: Survey, file: DataFile, block: Block | Damage) -> Damage | None:
-    if isinstance(block, Damage):
-        return block
-    decoded = block.decode()
-    survey.add(file.uri, decoded, block.rows)
-    return Damage(block.place(min(decoded.bad)), decoded.bad[min(decoded.bad)]) if decoded.bad else None
-
-
 def describe(file: DataFile, damage: Damage) -> str:
     return (
         f"cannot read {file.uri}\n  At {damage.place}: {damage.cause}\n"
         f"  To list every damaged file: yarn-bootstrap data check {file.uri.rpartition('/')[0] or '.'}"
     )
-
-
-def fit(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.ndarray:
-    """Give stored values a feature's type and shape. A record that does not fit is added to `bad`, and gets filler."""
-    values, counts, size = _cast(name, feature, cells, bad), cells.counts, feature.size
-    if cells.widths is not None:
-        inner = feature.shape[1:] if len(feature.shape) > 1 or feature.variable else None
-        wrong = cells.widths != Feature(feature.dtype, inner).size if inner is not None else cells.widths == UNEVEN
-        for row in np.flatnonzero(wrong & (cells.widths != 0)).tolist():
-            found = "differing lengths" if cells.widths[row] == UNEVEN else f"length {cells.widths[row]:,}"
-            bad.setdefault(row, f"Feature {name!r} has inner lists of {found}, and its shape is {list(feature.shape)}.")
-    if not feature.variable and (counts == size).all():
-        return values.reshape(len(counts), *feature.fixed_shape)
-    fits = (counts % size == 0) if feature.variable else (counts == size)
-    for row in np.flatnonzero(~fits & (counts > 0)).tolist():
-        found = f"{counts[row]:,} value{'s' if counts[row] > 1 else ''}"
-        bad.setdefault(row, f"Feature {name!r} has {found}, which does not fit its shape {list(feature.shape)}.")
-    if feature.variable:
-        spans = zip(itertools.pairwise(cells.bounds().tolist()), fits.tolist(), strict=True)
-        return object_array([values[a : b if ok else a].reshape(-1, *feature.fixed_shape) for (a, b), ok in spans])
-    column = np.zeros((len(counts), *feature.fixed_shape), feature.dtype)
-    column[fits] = values[np.repeat(fits, np.maximum(counts, 0))].reshape(-1, *feature.fixed_shape)
-    if feature.default is not None:
-        column[counts <= 0] = feature.filler()
-    else:
-        for row in np.flatnonzero(counts <= 0).tolist():
-            bad.setdefault(row, f"Feature {name!r} is missing, and has no default.")
-    return column
-
-
-def _cast(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.ndarray:
-    values = cells.values
-    if values.dtype == feature.dtype:
-        return values
-    if BYTES in (values.dtype, feature.dtype):
-        cast, changed = np.zeros(len(values), feature.dtype), np.ones(len(values), bool)
-    else:
-        with np.errstate(invalid="ignore", over="ignore"):
-            cast = values.astype(feature.dtype)
-        changed = np.isinf(cast) & ~np.isinf(values) if feature.dtype.kind == "f" else cast != values
-    for row, value in cells.rows_of(changed) if changed.any() else ():
-        bad.setdefault(row, f"Feature {name!r} holds {value!r:.40}, which does not fit its type {feature.type_name}.")
-    return cast

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from yarn_bootstrap.data import examples, tfrecord
 from yarn_bootstrap.data.blocks import (
     Block,
@@ -116,7 +114,7 @@ class Scanner:
         corrupt = dict.fromkeys(run.corrupt_rows(), "The checksum of the record's content is wrong.")
         sound = [b"" if row in corrupt else data for row, data in enumerate(run.payloads)] if corrupt else run.payloads
         if self._is_raw(sound):
-            decoded = Decoded({examples.RAW_FEATURE: Cells(object_array(sound), np.ones(len(sound), np.int64))})
+            decoded = Decoded({examples.RAW_FEATURE: Cells.scalars(object_array(sound))})
         else:
             decoded = self._decode_examples(sound)
         decoded.bad |= corrupt
@@ -130,7 +128,7 @@ class Scanner:
 
 
 def _place_in(run: tfrecord.Run, first: Place, row: int) -> Place:
-    return replace(first, record=(first.record or 1) + row, offset=run.offset_of(row))
+    return replace(first.after(row), offset=run.offset_of(row))
 
 
 def _claimed_end(source: Source, offset: int) -> int:

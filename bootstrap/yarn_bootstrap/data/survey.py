@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from yarn_bootstrap.data.blocks import MISSING, UNEVEN, Cells, Decoded
+from yarn_bootstrap.data.blocks import MISSING, UNEVEN, Block, Cells, Damage, Decoded
 from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.data.listing import DataFile
 
@@ -50,8 +50,15 @@ class Survey:
         self._left_out: dict[str, str] = {}
         self._first_uri = ""
 
-    def add(self, uri: str, decoded: Decoded, rows: int) -> None:
-        """Take in a block. Records that contradict the earlier ones are added to its bad ones."""
+    def take(self, file: DataFile, block: Block | Damage) -> list[Damage]:
+        """Take in a block, and return its bad records, among them those that contradict the earlier ones."""
+        if isinstance(block, Damage):
+            return [block]
+        decoded = block.decode()
+        self._add(file.uri, decoded, block.rows)
+        return [Damage(block.place(row), cause) for row, cause in sorted(decoded.bad.items())]
+
+    def _add(self, uri: str, decoded: Decoded, rows: int) -> None:
         self._left_out |= decoded.left_out
         self._first_uri = self._first_uri if self._seen else uri
         if uri != self._first_uri and decoded.cells and self._seen.keys().isdisjoint(decoded.cells):

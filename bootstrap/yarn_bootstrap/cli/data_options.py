@@ -1,0 +1,32 @@
+"""The flags that `data check` and `data convert` share."""
+
+import argparse
+import dataclasses
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.data.blocks import ReadOptions
+from yarn_bootstrap.data.listing import DataFile, find_files, split_list
+
+
+def add_read_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("where the content leaves it open")
+    group.add_argument("--raw", action="store_true", help="do not decode TFRecords as Examples")
+    group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether text has a header row")
+    for flag, meaning in (("column-names", "names for the columns of text"), ("text-columns", "columns that are text")):
+        spellings = [f"--{flag}", f"--{flag.replace('-', '_')}"]
+        group.add_argument(
+            *spellings, type=lambda text: tuple(text.split(",")), default=(), metavar="A,B", help=meaning
+        )
+    group.add_argument("--delimiter", type=lambda text: text.replace("\\t", "\t"), help="one character, or \\t")
+    group.add_argument("--decimal", metavar="MARK", help="the decimal mark: . or ,")
+    group.add_argument("--encoding", help="such as cp1252 (default: UTF-8)")
+
+
+def read_options(args: argparse.Namespace) -> ReadOptions:
+    return ReadOptions(**{field.name: getattr(args, field.name) for field in dataclasses.fields(ReadOptions)})
+
+
+def files_in(paths: list[str]) -> dict[DataFile, str]:
+    if len(paths) == 1 and ("://" in paths[0].partition(",")[2] or not storage.stat(storage.qualify(paths[0], False))):
+        paths = split_list(paths[0])
+    return find_files([storage.qualify(path, on_cluster=False) for path in paths])
