@@ -36,6 +36,8 @@ def selected(cluster):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in cluster.env.items():
             patch.setenv(name, value)
+        if skein := sys.modules.get("skein"):  # it read SKEIN_CONFIG when it was imported
+            patch.setitem(skein.properties._mapping, "config_dir", cluster.env["SKEIN_CONFIG"])
         yield cluster
 
 

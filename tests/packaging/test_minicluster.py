@@ -86,7 +86,7 @@ def test_daemons_can_be_disturbed_and_data_outlives_a_stop(root):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in cluster.env.items():
             patch.setenv(name, value)
-        with skein.Client(log=os.devnull) as client:
+        with skein.Client(log=os.devnull, security=skein.Security.new_credentials()) as client:
             app = client.submit(skein.ApplicationSpec(master=skein.Master(script="echo alive; sleep 600")))
             wait_for("the script", lambda: "\nalive\n" in cluster.logs(app), 120, 0.5)
             [container] = cluster.containers("nodemanager0")
