@@ -1,1 +1,46 @@
-"""Distributed TensorFlow on Hadoop YARN."""
+"""Distributed TensorFlow on Hadoop YARN.
+
+Names are imported on first use, so that the command loads neither TensorFlow nor our flags.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from yarn_bootstrap.data.blocks import ReadOptions
+    from yarn_bootstrap.data.dataset import Dataset, open_data, open_mnist
+    from yarn_bootstrap.data.features import Feature
+    from yarn_bootstrap.job import YarnBootstrap
+    from yarn_bootstrap.job_flags import FLAGS, training_flags
+    from yarn_bootstrap.training.evaluation import Evaluation
+
+__all__ = [
+    "FLAGS",
+    "Dataset",
+    "Evaluation",
+    "Feature",
+    "ReadOptions",
+    "YarnBootstrap",
+    "open_data",
+    "open_mnist",
+    "training_flags",
+]
+
+_HOMES = {
+    "FLAGS": "job_flags",
+    "Dataset": "data.dataset",
+    "Evaluation": "training.evaluation",
+    "Feature": "data.features",
+    "ReadOptions": "data.blocks",
+    "YarnBootstrap": "job",
+    "open_data": "data.dataset",
+    "open_mnist": "data.dataset",
+    "training_flags": "job_flags",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    importlib.import_module(f"{__name__}.training.quiet").hush()
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

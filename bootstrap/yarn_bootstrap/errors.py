@@ -32,3 +32,7 @@ class ClusterError(BootstrapError):
 
 class StorageUnavailable(ClusterError, OSError):
     """A file system gave no answer within its deadline."""
+
+
+class Replaced(ClusterError):
+    """This task was given up by its supervisor, and must do nothing more."""

@@ -25,8 +25,10 @@ COMMANDS = {
     "data check": "count records, list features and find damaged files",
     "data convert": "write any readable data as sharded TFRecords",
     "minicluster": "start or stop a small Hadoop cluster on this machine",
+    "master": "in a Skein spec: the master's script",
+    "container": "in a Skein spec: the script of each ps and worker",
 }
-TAKE_A_JOB = ("run", "submit")
+TAKE_A_JOB = ("run", "submit", "master")
 
 
 class Parser(argparse.ArgumentParser):
@@ -67,6 +69,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         message, code = str(error), BootstrapError.exit_code
     print(f"error: {message}", file=sys.stderr)
+    if "master" in argv[:1]:
+        importlib.import_module("yarn_bootstrap.launch.master").fail_application(message)
     if "--json" in (argv[: argv.index("--")] if "--" in argv else argv):
-        print(json.dumps({"state": "failed", "error": message}))
+        from yarn_bootstrap.cluster.status import blank
+
+        failed = {"state": "failed", "error": message, "exit_code": code}
+        print(json.dumps(blank(None, **failed) if set(argv[:1]) <= set(TAKE_A_JOB) else failed))
     return code

@@ -1,0 +1,68 @@
+"""Arguments that several commands share."""
+
+import argparse
+import dataclasses
+import math
+import sys
+from typing import Any
+
+from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.cluster.messages import Limits
+from yarn_bootstrap.cluster.status import Status
+from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE
+from yarn_bootstrap.launch import display
+from yarn_bootstrap.launch.request import Request, resolve_job, shipped_jobs
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number of seconds above 0")
+    return float(text)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def add_job(parser: argparse.ArgumentParser) -> None:
+    """The job, and all that its supervisor needs to be told."""
+    parser.epilog = "What follows `--` goes to the job."
+    parser.add_argument("job", metavar="JOB", help=f"a .py file, a module, or one of: {', '.join(shipped_jobs())}")
+    parser.add_argument("--min-workers", type=count, metavar="N", help="start with this many, and grow (default: all)")
+    limits = parser.add_argument_group("limits")
+    for field in dataclasses.fields(Limits):
+        flag, text = "--" + field.name.replace("_", "-"), f"{field.metadata['help']} (default: {field.default})"
+        limits.add_argument(
+            flag, type=count if field.type is int else _seconds, default=field.default, metavar="N", help=text
+        )
+
+
+def supervisor_settings(args: argparse.Namespace) -> dict[str, Any]:
+    limits = Limits(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)})
+    return {"min_workers": args.min_workers, "limits": limits}
+
+
+def add_request(parser: argparse.ArgumentParser) -> None:
+    add_job(parser)
+    parser.add_argument("--workers", type=count, default=2, metavar="N", help="default: 2")
+    parser.add_argument("--ps", type=count, default=1, metavar="N", help="parameter servers (default: 1)")
+    parser.add_argument("--name", default="", help="by which other commands find the run (default: the job's)")
+    parser.add_argument("--code", action="append", default=[], metavar="DIR|WHEEL", help="more packages; repeatable")
+
+
+def request(args: argparse.Namespace) -> Request:
+    return Request(resolve_job(args.job), args.job_args, args.name, args.workers, args.ps, **supervisor_settings(args))
+
+
+def add_run(parser: argparse.ArgumentParser, **how: Any) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's id, name or checkpoint directory", **how)
+
+
+def conclude(args: argparse.Namespace, status: Status, interrupted: bool) -> int:
+    """Print the result of a run that was followed, with its first cause last, and return the exit code."""
+    emit(args, status, display.summary(status))
+    if status["error"]:
+        print(f"error: {status['error']}", file=sys.stderr)
+    return INTERRUPTED_EXIT_CODE if interrupted and status["state"] == "stopped" else status["exit_code"] or 0

@@ -1,0 +1,29 @@
+"""Show one run, while it lives or after. With no RUN, list those that were started from this account."""
+
+import argparse
+import time
+
+from yarn_bootstrap.cli import options
+from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.launch import display, registry, runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser, nargs="?")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.run is not None:
+        with runs.find(args.run) as found:
+            status = found.status()
+        emit(args, status, display.details(status))
+        return 0
+    rows = [
+        {"id": entry.id, "name": entry.name, "state": runs.Run(entry).quick_state(), "started": entry.started}
+        for entry in registry.entries()
+    ]
+    lines = [
+        f"{time.strftime('%F %T', time.localtime(r['started']))}  {r['id']:32}{r['state']:11}{r['name']}" for r in rows
+    ]
+    emit(args, {"runs": rows}, "\n".join(lines) or "no runs yet")
+    return 0

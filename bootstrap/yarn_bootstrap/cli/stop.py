@@ -1,0 +1,31 @@
+"""Stop a run, and wait for that. A job that trains under `self.session` saves a checkpoint first."""
+
+import argparse
+
+from yarn_bootstrap.cli import options
+from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.cluster.record import LIVE_STATES
+from yarn_bootstrap.cluster.status import Status
+from yarn_bootstrap.launch import display, runs
+from yarn_bootstrap.waiting import wait_for
+
+PATIENCE_SECONDS = 900
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with runs.find(args.run) as found:
+
+        def stopped() -> Status | None:
+            status = found.status()
+            if status["state"] not in LIVE_STATES:
+                return status
+            found.ask_to_stop()
+            return None
+
+        status = wait_for(f"{found.entry.id} to stop", stopped, PATIENCE_SECONDS, every=0.3)
+    emit(args, status, display.details(status))
+    return 0

@@ -1,0 +1,128 @@
+"""The supervisor's service to running tasks: it shares out the data, and turns away tasks that were replaced.
+
+These calls are too frequent, and their answers too urgent, to be polled through the store.
+"""
+
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+from yarn_bootstrap.cluster.ledger import Lease, Ledger, Mark
+from yarn_bootstrap.errors import JobError, Replaced, UsageError
+
+_CALLS = (
+    "confirm",
+    "agree_on_files",
+    "declare_input",
+    "take",
+    "acknowledge",
+    "position",
+    "begin",
+    "has_begun",
+    "is_closed",
+    "leave",
+    "close",
+)
+
+
+class Desk:
+    """A call names its caller's incarnation first, and raises Replaced unless that task is still wanted."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._live: Collection[int] = ()
+        self._workers: Collection[int] = ()
+        self.files: dict[str, Any] = {}  # fixed for the whole run
+        self._generation = 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self._ledgers: dict[int, Ledger] = {}
+        self._left: set[int] = set()
+        self._begun = self._closed = False
+
+    def update(self, generation: int, live: Collection[int], workers: Collection[int]) -> None:
+        """Follow the supervisor. A new generation has lost the variables, so it forgets the position too."""
+        with self._lock:
+            if generation != self._generation:
+                self._reset()
+            for gone in set(self._live).difference(live):
+                self.leave(gone)
+            self._generation, self._live, self._workers = generation, live, workers
+
+    def fraction(self) -> float | None:
+        with self._lock:
+            return self._ledgers[0].fraction if 0 in self._ledgers else None
+
+    def methods(self, run_id: str) -> dict[str, Callable[..., Any]]:
+        """What an rpc.Server serves. By `run_id`, another run learns that this one lives."""
+        return {name: self._guard(getattr(self, name)) for name in _CALLS} | {"run_id": lambda: run_id}
+
+    def _guard(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(caller: int, *args: Any) -> Any:
+            with self._lock:
+                if caller not in self._live:
+                    raise Replaced("this task was given up, and another has taken its place")
+                return method(caller, *args)
+
+        return guarded
+
+    def confirm(self, caller: int) -> None:
+        """Only the guard."""
+
+    def agree_on_files(self, caller: int, key: str, offer: Any) -> Any:
+        """The first listing that any worker offered for this path, or None."""
+        return self.files.get(key) if offer is None else self.files.setdefault(key, offer)
+
+    def declare_input(
+        self, caller: int, number: int, fingerprint: str, splits: int, epochs: int | None, seed: int
+    ) -> None:
+        ledger = self._ledgers.setdefault(number, Ledger(fingerprint, splits, epochs, seed))
+        if ledger.fingerprint != fingerprint:
+            raise JobError("the workers share their inputs, so each must open the same data, in the same order")
+
+    def take(self, caller: int, number: int, wanted: int, saw_records: bool) -> list[Lease] | None:
+        """Splits to read. An empty list means that others hold the rest, and None that all is done."""
+        ledger = self._ledgers[number]
+        if saw_records:
+            ledger.saw_records()
+        leases = ledger.take(caller, wanted, len(self._workers))
+        return None if ledger.finished else leases
+
+    def acknowledge(self, caller: int, number: int, marks: list[tuple[int, Mark | None]], saw_records: bool) -> None:
+        if saw_records:
+            self._ledgers[number].saw_records()
+        self._ledgers[number].acknowledge(caller, marks)
+
+    def position(self, caller: int) -> dict[str, Any]:
+        return {str(number): ledger.position() for number, ledger in self._ledgers.items()}
+
+    def begin(self, caller: int, position: dict[str, Any], afresh: bool) -> bool:
+        """The chief has set the variables. Returns whether the data is all trained on already."""
+        for number, ledger in self._ledgers.items():
+            if not afresh and (saved := position.get(str(number))):
+                if saved["fingerprint"] != ledger.fingerprint:
+                    raise UsageError(
+                        "the checkpoint holds a data position in other input files than these.\n"
+                        "  Give the same files, use another --ckp_dir, or go on with --reset_data_position."
+                    )
+                ledger.restore(saved)
+        self._begun = True
+        return bool(self._ledgers) and all(ledger.finished for ledger in self._ledgers.values())
+
+    def has_begun(self, caller: int) -> bool:
+        return self._begun
+
+    def is_closed(self, caller: int) -> bool:
+        """Whether the chief has begun its last checkpoint, which no step may follow."""
+        return self._closed
+
+    def leave(self, caller: int) -> None:
+        self._left.add(caller)
+        for ledger in self._ledgers.values():
+            ledger.release(caller)
+
+    def close(self, caller: int) -> bool:
+        """End the training for all, if no worker is still at it."""
+        self._closed = self._closed or self._left.issuperset(self._workers)
+        return self._closed

@@ -1,0 +1,129 @@
+"""What the supervisor and the tasks tell each other, and the store keys that carry it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+PS, WORKER = "ps", "worker"
+ROLES = (PS, WORKER)
+
+BRIEFING_KEY = "briefing"
+STATUS_KEY = "status"
+SLOT_PREFIX = "slot/"  # + role/index, owned by the container that holds it
+REPORT_PREFIX = "report/"  # + container
+ORDERS_PREFIX = "orders/"  # + container
+REQUEST_PREFIX = "request/"
+STOP_KEY = REQUEST_PREFIX + "stop"
+SCALE_KEY = REQUEST_PREFIX + "workers"
+
+
+class Phase(StrEnum):
+    IDLE = "idle"  # a container with no task in it
+    STARTING = "starting"  # importing the job
+    WAITING = "waiting"  # has an address, and waits for its peers
+    RUNNING = "running"
+    DONE = "done"
+    LEFT = "left"  # ended early because it was asked to
+    FAILED = "failed"
+
+
+class Fault(StrEnum):
+    """Why a task failed."""
+
+    ERROR = "error"  # the job's code or its data
+    USAGE = "usage"
+    PEER = "peer"  # it lost touch with another task
+    STORAGE = "storage"
+    KILLED = "killed"
+    FROZEN = "frozen"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Deadlines in seconds, and the retry budget. Each is a flag of `run` and `submit`."""
+
+    max_restarts: int = field(default=20, metadata={"help": "restarts of killed or frozen tasks that a run may spend"})
+    allocation_timeout: float = field(default=900, metadata={"help": "seconds to wait for needed containers"})
+    startup_timeout: float = field(
+        default=1800, metadata={"help": "seconds for a task to get its address, and again for the first step"}
+    )
+    heartbeat_timeout: float = field(default=20, metadata={"help": "seconds of silence before a task is replaced"})
+    stall_timeout: float = field(default=600, metadata={"help": "seconds that the step may stand still"})
+    stop_timeout: float = field(default=300, metadata={"help": "seconds to save a checkpoint when told to stop"})
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What every task needs to know of its run. The supervisor writes it once."""
+
+    run_id: str
+    job: str  # a module's name, or a file that ends in .py
+    args: list[str]
+    ckp_dir: str  # used unless the job names its own
+    on_cluster: bool
+    desk: str  # address
+    heartbeat_timeout: float
+    peers_timeout: float  # a backstop: the supervisor's own deadlines come first, and name who is missing
+
+
+@dataclass
+class TaskState:
+    """One process's account of itself. A restart begins a new one."""
+
+    incarnation: int = 0  # unique in the run
+    phase: str = Phase.IDLE
+    pid: int | None = None
+    port: int | None = None
+    ckp_dir: str = ""
+    fault: str = ""
+    message: str = ""
+    failed_at: float = 0.0
+    stacks: str = ""
+    wants_stop: bool = False
+
+    helper: bool = False  # uses our session, so it can rejoin, save when stopped and tell when it is busy
+    busy: bool = False  # at work that takes no steps
+    in_session: bool = False
+    ticks: int = 0  # how often it has seen training move on
+    step: int | None = None
+    last_step: int | None = None
+    loss: float | None = None
+    examples: int = 0
+    skipped: int = 0
+    seconds: float = 0.0  # spent training
+    checkpoint: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Report(TaskState):
+    """A container's heartbeat."""
+
+    role: str = WORKER
+    index: int = 0
+    host: str = ""
+    beat: int = 0
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the supervisor wants of one container, in full: a missed update does no harm."""
+
+    incarnation: int = 0  # the task that should run; 0 is none
+    cluster: dict[str, list[str]] | None = None  # only while the task waits for it; "" marks an empty slot
+    finish: bool = False  # a worker leaves after the step in hand; a ps leaves now
+    dump_stacks: bool = False
+    exit_code: int | None = None  # the container is dismissed
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Container:
+    """A container as YARN, or the local launcher, sees it."""
+
+    id: str
+    role: str
+    state: str  # "requested", "running" or "ended"
+    host: str = ""
+    size: int = 0  # an index into its role's memory sizes
+    message: str = ""  # why it ended

@@ -1,0 +1,99 @@
+"""A run's status: the one object that `--json` prints, the store carries and the run record keeps."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from yarn_bootstrap.cluster.messages import Phase
+from yarn_bootstrap.cluster.policy import Policy
+from yarn_bootstrap.cluster.seats import Seat
+
+Status = dict[str, Any]
+
+
+def blank(run_id: str | None, **known: Any) -> Status:
+    """The status of a run that has said nothing yet."""
+    return {
+        "id": run_id,
+        "name": None,
+        "state": "pending",
+        "exit_code": None,
+        "error": None,
+        "global_step": None,
+        "last_step": None,
+        "fraction": None,
+        "loss": None,
+        "examples": 0,
+        "skipped_records": 0,
+        "training_seconds": 0,
+        "examples_per_second": None,
+        "metrics": {},
+        "restarts": 0,
+        "restart_log": [],
+        "notes": [],
+        "ckp_dir": None,
+        "checkpoint": None,
+        "export_dir": None,
+        "scalable": False,
+        "wanted": {},
+        "granted": {},
+        "tasks": [],
+    } | known
+
+
+def describe(
+    policy: Policy, facts: Mapping[str, Any], clock: float, fraction: float | None, earlier: Status | None
+) -> Status:
+    """`earlier` is the record left by an application master that was lost."""
+    outcome, tally = policy.outcome, policy.tally
+    totals = tally.totals()
+    restarts = [
+        {"task": r.task, "cause": r.cause, "effect": r.effect, "time": time.time() - clock + r.at, "seconds": r.seconds}
+        for r in tally.restarts
+    ]
+    notes = list(tally.notes)
+    if earlier:
+        totals = {name: value + earlier[name] for name, value in totals.items()}
+        notes = list(dict.fromkeys(earlier["notes"] + notes))
+        restarts = [*earlier["restart_log"], _lost_master(earlier, facts, tally.first_moved_at), *restarts]
+    step = tally.step
+    return blank(None, **facts, **totals) | {
+        "started": (earlier or facts)["started"],
+        "state": outcome.state if outcome else "running" if policy.has_started else "pending",
+        "exit_code": outcome and outcome.exit_code,
+        "error": outcome and outcome.error,
+        "global_step": step,
+        "last_step": tally.last_step,
+        "fraction": min(1, step / tally.last_step) if step and tally.last_step else fraction,
+        "loss": tally.loss,
+        "examples_per_second": totals["examples"] / totals["training_seconds"] if totals["training_seconds"] else None,
+        "metrics": dict(tally.metrics),
+        "restarts": len(restarts),
+        "restart_log": restarts,
+        "notes": notes,
+        "checkpoint": tally.checkpoint or None,
+        "scalable": policy.scalable,
+        "wanted": dict(policy.wanted),
+        "granted": dict(policy.granted),
+        "tasks": [_task(seat, bool(outcome)) for _, seat in sorted(tally.seats.items())],
+    }
+
+
+def _lost_master(earlier: Status, facts: Mapping[str, Any], moved_at: float | None) -> dict[str, Any]:
+    return {
+        "task": "the application master",
+        "cause": "it was lost",
+        "effect": "a new attempt falls back to the last checkpoint",
+        "time": earlier["updated"],
+        "seconds": None if moved_at is None else round(facts["started"] + moved_at - earlier["updated"], 2),
+    }
+
+
+def _task(seat: Seat, over: bool) -> dict[str, Any]:
+    report, state = seat.report, str(seat.phase)
+    if seat.dismissed and (seat.at_work or state == Phase.IDLE):
+        state = "lost"
+    elif over and state not in (Phase.DONE, Phase.LEFT, Phase.FAILED):
+        state = "ended"
+    fields = ("role", "index", "host", "port", "pid", "step", "examples")
+    return {name: getattr(report, name) for name in fields} | {"state": state, "container": seat.container.id}

@@ -1,0 +1,143 @@
+"""One worker's stream of batches: it pulls splits from the ledger, shuffles them, and says what has been trained on."""
+
+import collections
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from yarn_bootstrap.cluster.ledger import Mark
+from yarn_bootstrap.cluster.link import Link
+from yarn_bootstrap.data.reader import Chunk
+from yarn_bootstrap.data.window import Columns, OpenSplit, Window, concatenate
+
+HAND = 32  # splits that a worker reads at once
+ACKNOWLEDGE_SECONDS = 0.2
+
+FEEDS: list["Feed"] = []  # this task's, in the order in which it made them, which is how the workers match theirs up
+
+
+class Feed:
+    """Call `take` for a batch and, once that has been trained on, `commit`. For one thread at a time."""
+
+    def __init__(
+        self, link: Link, number: int, read: Callable[[int, int], Iterator[Chunk]], batch_size: int, seed: int
+    ) -> None:
+        self.batch_size = batch_size
+        self.interrupted = False  # it ended because the run told it to
+        self._link, self._number, self._read = link, number, read
+        self._random = np.random.default_rng([seed, link.index])
+        self._hand: collections.deque[OpenSplit] = collections.deque()
+        self._windows: collections.deque[Window] = collections.deque()
+        self._reader = ThreadPoolExecutor(1, "feed")
+        self._coming: Future[Window | None] | None = None
+        self._handed: collections.deque[int] = collections.deque()  # sizes of the batches that are not yet committed
+        self._marks: dict[int, Mark | None] = {}
+        self._acknowledged_at = 0.0
+        self._began_at: float | None = None
+        self._saw_records = self._exhausted = self._stopped = False
+        self._in_use = self._stepped = False
+
+    def take(self, wait: bool = True) -> Columns | None:
+        """The next batch, or None at the end. Without `wait`: a full batch if one is at hand, or else None.
+
+        A batch is short only when nothing more is to be had for now. Commit all earlier ones before a call that waits.
+        """
+        while not self._is_over() and self._unhanded() < self.batch_size:
+            if not wait and not (self._coming and self._coming.done()):
+                return None
+            window, self._coming = (self._coming.result() if self._coming else self._read_window()), None
+            if window:
+                self._windows.append(window)
+                self._link.state.skipped += window.skipped
+                self._settle(0)
+            elif not wait:
+                return None
+            elif self._unhanded():
+                break
+            elif not self._await_others():
+                return None
+        if self._is_over():
+            return None
+        pieces, count = [], min(self.batch_size, self._unhanded())
+        self._handed.append(count)
+        for window in self._windows:
+            if share := min(count, window.unhanded):
+                pieces.append(window.hand_out(share))
+                count -= share
+        last = self._windows[-1]
+        # New splits are leased late, so that no worker sits on work that an idle one could do.
+        if not self._coming and self._unhanded() <= last.rows // (1 if self._hand else 2):
+            self._coming = self._reader.submit(self._read_window)
+        self._began_at = self._began_at or time.monotonic()
+        return concatenate(pieces)
+
+    def _unhanded(self) -> int:
+        return sum(window.unhanded for window in self._windows)
+
+    def _is_over(self) -> bool:
+        self.interrupted |= self._link.orders.finish and not (self._stopped or self._exhausted)
+        return self._stopped or self.interrupted
+
+    def _await_others(self) -> bool:
+        """A worker that is lost gives its splits back, so the rest stay until all is done. The supervisor bounds it."""
+        if self._marks:
+            self._acknowledge()
+        elif not self._exhausted:
+            time.sleep(0.05)
+        return not self._exhausted
+
+    def _read_window(self) -> Window | None:
+        if not self._hand:
+            leases = self._link.ask("take", self._number, HAND, self._saw_records)
+            self._exhausted = leases is None
+            for ticket, split, start, trained in leases or ():
+                self._hand.append(OpenSplit(ticket, self._read(split, start), start, int(trained, 16)))
+        if not self._hand:
+            return None
+        window = Window(self._hand, self._random)
+        self._saw_records |= window.rows > 0
+        return window
+
+    def use(self) -> None:
+        """The oldest uncommitted batch goes to the job now. It asks only when it is done with the one before."""
+        self._in_use, self._stepped = True, False
+
+    def stepped(self) -> None:
+        self._stepped = True
+
+    def commit(self) -> None:
+        """The batch in use, if there is one, has been trained on."""
+        if self._in_use:
+            self._in_use = False
+            count = self._handed.popleft()
+            self._link.state.examples += count
+            self._link.state.seconds = time.monotonic() - (self._began_at or 0)
+            self._settle(count)
+
+    def _settle(self, count: int) -> None:
+        while self._windows:
+            count -= self._windows[0].count_trained(count)
+            if self._windows[0].untrained:
+                break
+            self._marks.update(self._windows.popleft().marks())
+        if time.monotonic() - self._acknowledged_at > ACKNOWLEDGE_SECONDS:
+            self._acknowledge()
+
+    def _acknowledge(self) -> None:
+        marks = self._marks | (self._windows[0].marks() if self._windows else {})
+        self._link.ask("acknowledge", self._number, list(marks.items()), self._saw_records)
+        self._marks, self._acknowledged_at = {}, time.monotonic()
+
+    def stop(self) -> None:
+        """Hand out nothing more."""
+        self._stopped = True
+
+    def close(self) -> None:
+        """Say what was trained on. Under our session, that is the batch in use only if a step has run since."""
+        self.stop()
+        self._reader.shutdown()  # or it could lease more after this worker has given its splits back
+        if self._stepped or not self._link.state.helper:
+            self.commit()
+        self._acknowledge()

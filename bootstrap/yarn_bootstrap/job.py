@@ -1,0 +1,142 @@
+"""The base class of a job."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap import job_flags
+from yarn_bootstrap.cluster import failure, link
+from yarn_bootstrap.cluster.messages import PS, WORKER, Phase
+from yarn_bootstrap.data import feed
+from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.job_flags import FLAGS
+from yarn_bootstrap.launch import standalone
+from yarn_bootstrap.launch.meeting import Berth
+from yarn_bootstrap.launch.paths import qualify_flag
+from yarn_bootstrap.storage import plugin
+from yarn_bootstrap.training import server as servers
+from yarn_bootstrap.training import session as sessions
+from yarn_bootstrap.training import watch
+from yarn_bootstrap.training.evaluation import Evaluation
+from yarn_bootstrap.waiting import wait_for
+
+plugin.register()
+
+
+class YarnBootstrap:
+    """Subclass it, write `worker_do`, and call `start()` under `if __name__ == "__main__"`."""
+
+    def worker_do(self, server: Any, cluster_spec: tf.train.ClusterSpec, task_id: int) -> None:
+        """Build the graph and train. Runs in graph mode under the replica device setter; worker 0 is the chief."""
+        raise JobError(f"{type(self).__name__} defines no worker_do")
+
+    def ps_do(self, server: Any, cluster_spec: tf.train.ClusterSpec, task_id: int) -> None:
+        """Runs on each ps, which serves on after it returns. It may block."""
+
+    def start(self, unused_args: Sequence[str] | None = None) -> None:
+        """Find the peers and do this task's part. `unused_args` is what another parser left of the command line."""
+        if own := link.find_current():
+            job_flags.parse(unused_args)
+            self._take_part(own, Berth())
+        else:
+            standalone.run(unused_args, self._take_part)
+
+    def session(
+        self,
+        server: Any,
+        *,
+        loss: tf.Tensor | None = None,
+        evaluation: Evaluation | None = None,
+        last_step: int | None = None,
+        hooks: Sequence[tf.train.SessionRunHook] = (),
+        config: tf.ConfigProto | None = None,
+    ) -> AbstractContextManager[tf.train.MonitoredSession]:
+        """A MonitoredTrainingSession that resumes from `--ckp_dir` and saves there, with the data position.
+
+        It stops at `last_step` (by default `--train_steps`) or when the data ends. The chief then waits for the other
+        workers, saves, and runs `evaluation`. If the run is stopped, the code after the `with` block does not run.
+        """
+        last_step = job_flags.setting("train_steps", last_step)
+        return sessions.training_session(link.current(), server.target, loss, evaluation, last_step, hooks, config)
+
+    def report(self, **metrics: float) -> None:
+        """Add numbers to the run's result."""
+        own = link.current()
+        own.update(metrics=own.state.metrics | {name: float(value) for name, value in metrics.items()})
+
+    def busy(self) -> AbstractContextManager[None]:
+        """Marks long work that takes no training step, so that it does not count as a stall."""
+        return sessions.busy(link.current())
+
+    def _take_part(self, own: link.Link, berth: Berth) -> None:
+        _stop_on_sigterm(own)
+        _settle_paths(own)
+        tf.disable_v2_behavior()
+        with contextlib.nullcontext(berth.port) if berth.port else servers.reserved_port() as port:
+            own.update(phase=Phase.WAITING, port=port, ckp_dir=FLAGS.ckp_dir)
+            cluster = wait_for("this task's peers", lambda: own.cluster, own.briefing.peers_timeout, every=0.02)
+            berth.vacate()
+            _publish_flags(own, cluster)
+            server = servers.NoServer() if berth.alone else servers.Server(cluster, own.role, own.index)
+            self._server = server  # TensorFlow cannot stop a server, so this one must not be collected
+            own.update(phase=Phase.RUNNING)
+            try:
+                with _exit_as_return():
+                    (self._serve if own.role == PS else self._work)(own, server, servers.cluster_spec(cluster))
+            except sessions.Leaving:
+                own.update(phase=Phase.LEFT)
+                raise SystemExit(0) from None
+        if own.state.phase == Phase.FAILED:  # on another thread, or caught by the job
+            failure.halt(own, JobError(own.state.message))
+        own.update(phase=Phase.DONE, busy=False)
+
+    def _work(self, own: link.Link, server: Any, spec: tf.train.ClusterSpec) -> None:
+        watch.install(own, server.target)
+        with tf.device(servers.device_setter(spec, own.index)):
+            self.worker_do(server, spec, own.index)
+        for each in feed.FEEDS:
+            each.close()
+
+    def _serve(self, own: link.Link, server: Any, spec: tf.train.ClusterSpec) -> None:
+        with _exit_as_return():
+            self.ps_do(server, spec, own.index)
+        while not (own.orders.finish or own.closed):  # for as long as the run lives
+            time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def _exit_as_return() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as exit_:
+        if exit_.code not in (None, 0):
+            raise
+
+
+def _stop_on_sigterm(own: link.Link) -> None:
+    def ask_to_stop(*_: object) -> None:
+        own.state.wants_stop = True
+
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, ask_to_stop)
+
+
+def _settle_paths(own: link.Link) -> None:
+    if FLAGS.ckp_dir is None:
+        FLAGS.ckp_dir = own.briefing.ckp_dir
+    for name in ("ckp_dir", "data_dir"):
+        if FLAGS[name].value is not None:
+            FLAGS[name].value = qualify_flag(name, FLAGS[name].value, own.briefing.on_cluster)
+
+
+def _publish_flags(own: link.Link, cluster: dict[str, list[str]]) -> None:
+    """Old code reads its place in the cluster from these."""
+    hosts = {f"{role}_hosts": ",".join(filter(None, cluster[role])) for role in (PS, WORKER)}
+    for name, text in ({"job_name": own.role, "task_index": str(own.index)} | hosts).items():
+        FLAGS[name].value = FLAGS[name].parser.parse(text)

@@ -1,0 +1,110 @@
+"""The flags of a job: the six that every job has, and the training flags that a job may ask for."""
+
+import difflib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from absl import flags
+
+from yarn_bootstrap.errors import UsageError
+
+FLAGS = flags.FLAGS
+
+_TRAINING_DEFAULTS: dict[str, Any] = {
+    "train_steps": None,
+    "epochs": None,
+    "checkpoint_secs": 60.0,
+    "keep_checkpoints": 5,
+    "seed": 0,
+    "eval_data": None,
+    "skip_bad_records": False,
+    "reset_data_position": False,
+}
+_has_training_flags = False
+
+
+def _define(define: Callable[..., Any], name: str, default: Any, text: str, **checks: Any) -> None:
+    """A job's own flag of the same name stands, whether it is defined before ours or after."""
+    if name not in FLAGS:
+        define(name, default, text, allow_override=True, **checks)
+
+
+_define(flags.DEFINE_string, "ckp_dir", None, "Where checkpoints go. By default a new folder for each run.")
+_define(flags.DEFINE_string, "data_dir", None, "The input: a file, a folder, a glob, or several with commas between.")
+_define(flags.DEFINE_string, "job_name", None, "ps or worker, when tasks are started by hand.")
+_define(flags.DEFINE_integer, "task_index", 0, "This task's index within its role.")
+_define(flags.DEFINE_string, "ps_hosts", "", "HOST:PORT of each ps, with commas between.")
+_define(flags.DEFINE_string, "worker_hosts", "", "HOST:PORT of each worker, with commas between.")
+
+
+def training_flags(*, batch_size: int, learning_rate: float, train_steps: int | None = None) -> None:
+    """Define the flags that the shipped jobs share, with these defaults. Sessions and inputs then follow them."""
+    global _has_training_flags
+    _has_training_flags = True
+    defaults = _TRAINING_DEFAULTS | {"batch_size": batch_size, "learning_rate": learning_rate}
+    defaults["train_steps"] = train_steps
+    for define, name, text, checks in (
+        (flags.DEFINE_integer, "batch_size", "Records in one worker's step.", {"lower_bound": 1}),
+        (flags.DEFINE_float, "learning_rate", "The optimizer's rate.", {"lower_bound": 0}),
+        (flags.DEFINE_integer, "train_steps", "The global step to reach.", {"lower_bound": 1}),
+        (flags.DEFINE_integer, "epochs", "Train on each record this many times.", {"lower_bound": 1}),
+        (flags.DEFINE_float, "checkpoint_secs", "Seconds between checkpoints.", {"lower_bound": 0.1}),
+        (flags.DEFINE_integer, "keep_checkpoints", "How many checkpoints stay.", {"lower_bound": 1}),
+        (flags.DEFINE_integer, "seed", "Seeds the shuffling.", {"lower_bound": 0}),
+        (flags.DEFINE_string, "eval_data", "The test data, if --data_dir has no test part.", {}),
+        (flags.DEFINE_bool, "skip_bad_records", "Count damaged records and go on, in place of failing.", {}),
+        (flags.DEFINE_bool, "reset_data_position", "Resume the model, but start the data afresh.", {}),
+    ):
+        _define(define, name, defaults[name], text, **checks)
+
+
+def setting(name: str, given: Any = None) -> Any:
+    """A helper's argument if it was given, else the training flag of that name, else that flag's default."""
+    if given is not None:
+        return given
+    if not _has_training_flags:
+        return _TRAINING_DEFAULTS[name]
+    if name == "train_steps" and FLAGS.epochs and FLAGS[name].using_default_value:
+        return None
+    return FLAGS[name].value
+
+
+def _with_underscores(arg: str) -> str:
+    name, equals, value = arg.partition("=")
+    spelled = name[2:].replace("-", "_")
+    if name.startswith("--") and name[2:] not in FLAGS and (spelled in FLAGS or spelled.removeprefix("no") in FLAGS):
+        return f"--{spelled}{equals}{value}"
+    return arg
+
+
+def parse(unused_args: Sequence[str] | None) -> None:
+    """Parse the command line, or what an earlier parser left of it. An unknown flag is a UsageError."""
+    args = list(sys.argv if unused_args is None else unused_args)
+    if args and not args[0].startswith("-"):
+        del args[0]  # the program's name
+    if unused_args is None and FLAGS.is_parsed():
+        args = _not_yet_parsed(args)
+    if {"--help", "-h"}.intersection(args):
+        print(FLAGS.main_module_help(), FLAGS.module_help(sys.modules[__name__]), sep="\n")
+        raise SystemExit(0)
+    try:
+        FLAGS([sys.argv[0], *map(_with_underscores, args)])
+    except flags.UnrecognizedFlagError as error:
+        close = difflib.get_close_matches(error.flagname, list(FLAGS), 1)
+        hint = f" Did you mean --{close[0]}?" if close else ""
+        raise UsageError(f"the job has no flag --{error.flagname}.{hint}") from None
+    except flags.Error as error:
+        raise UsageError(str(error)) from None
+
+
+def _not_yet_parsed(args: Sequence[str]) -> list[str]:
+    """Flags that `tf.app.run` passed over, with their values. Parsing the others again would undo the job's changes."""
+    left, known = [], False
+    for arg in args:
+        if arg.startswith("--"):
+            name = arg[2:].partition("=")[0]
+            known = name in FLAGS or name.removeprefix("no") in FLAGS
+        if not known:
+            left.append(arg)
+    return left

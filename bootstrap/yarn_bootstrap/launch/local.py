@@ -1,0 +1,139 @@
+"""Runs a job on this machine: the supervisor in this process, and a process in place of each container."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NoReturn
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.cluster import messages, rpc
+from yarn_bootstrap.cluster.desk import Desk
+from yarn_bootstrap.cluster.messages import Container
+from yarn_bootstrap.cluster.policy import STOPPED, Policy
+from yarn_bootstrap.cluster.status import Status
+from yarn_bootstrap.cluster.store import MemoryStore
+from yarn_bootstrap.cluster.supervisor import Supervisor
+from yarn_bootstrap.cluster.zygote import Zygote
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.launch import code as shipping
+from yarn_bootstrap.launch import paths, registry
+from yarn_bootstrap.launch.container import LOCAL_HOST
+from yarn_bootstrap.launch.display import Display
+from yarn_bootstrap.launch.interrupts import Interrupts
+from yarn_bootstrap.launch.request import RUNS_FOLDER, Request, check_job
+
+
+@dataclass
+class _Process:
+    role: str
+    process: subprocess.Popen[bytes]
+    log: IO[bytes]  # read as it grows
+
+
+class LocalContainers:
+    def __init__(self, folder: Path, logs: Path, store: MemoryStore, zygote: Zygote) -> None:
+        self._folder, self._logs, self._store, self._zygote = folder, logs, store, zygote
+        self._processes: dict[str, _Process] = {}
+
+    def add(self, role: str, size: int) -> None:
+        container = f"{role}_{sum(each.role == role for each in self._processes.values())}"
+        command = [sys.executable, "-P", "-m", "yarn_bootstrap", "container", "--local", str(self._folder), container]
+        path = self._logs / f"{container}.log"
+        with path.open("ab") as log:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+        self._processes[container] = _Process(role, process, path.open("rb"))
+
+    def remove(self, container: str) -> None:
+        self._processes[container].process.kill()
+        self._processes[container].process.wait(30)
+
+    def new_output(self, container: str, partial: bool) -> Sequence[str]:
+        """What a container has printed since the last call. Without `partial`, a line waits for its end."""
+        log = self._processes[container].log
+        text = log.read()
+        whole = len(text) if partial else text.rfind(b"\n") + 1
+        log.seek(whole - len(text), os.SEEK_CUR)
+        return text[:whole].decode(errors="replace").splitlines()
+
+    def close(self) -> None:
+        for container in self._processes:
+            self.remove(container)
+
+    def list(self) -> list[Container]:
+        self._zygote.revive()
+        found = []
+        for container, each in self._processes.items():
+            if (code := each.process.poll()) is None:
+                found.append(Container(container, each.role, "running", LOCAL_HOST))
+                continue
+            self._store.release(container)
+            message = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+            found.append(Container(container, each.role, "ended", LOCAL_HOST, message=message))
+        return found
+
+
+def require_tensorflow() -> None:
+    if not importlib.util.find_spec("tensorflow"):
+        raise UsageError(f"{sys.executable} has no TensorFlow. Install it with: pip install 'tensorflow-cpu==2.22.*'")
+
+
+def show_help(request: Request) -> NoReturn:
+    """Let the job itself list its flags."""
+    job = [request.job] if request.job.endswith(".py") else ["-m", request.job]
+    os.execv(sys.executable, [sys.executable, *job, "--help"])
+
+
+def run(request: Request, code: Sequence[str], interrupts: Interrupts) -> Status:
+    """Block until the run is over. One interrupt stops it with a checkpoint, and a second at once."""
+    require_tensorflow()
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="yarn-bootstrap-")))  # ours alone to open
+        search = [*shipping.local_paths(code, folder), *([] if request.job.endswith(".py") else [str(Path.cwd())])]
+        check_job(request.job, search)
+        paths.check_data(request.args, on_cluster=False)
+        ckp_dir = paths.path_flag(request.args, "ckp_dir", on_cluster=False)
+
+        entry = registry.Entry(registry.new_local_id(), request.title, f"unix:{folder}/supervisor")
+        logs = registry.home() / "logs" / entry.id
+        logs.mkdir(mode=0o700, parents=True)
+        zygote = Zygote(folder, stack.enter_context((logs / "tensorflow-import.log").open("ab")), search)
+        stack.callback(zygote.close)
+        store, desk = MemoryStore(), Desk()
+        stack.callback(rpc.Server(entry.address, store.methods() | desk.methods(entry.id)).close)
+        containers = LocalContainers(folder, logs, store, zygote)
+        stack.callback(containers.close)
+        entry.save()
+
+        default_dir = storage.qualify(f"{RUNS_FOLDER}/{entry.id}", on_cluster=False)
+        briefing = request.briefing(entry.id, default_dir, False, entry.address)
+        policy = Policy(request.counts, request.limits, request.min_workers, start_hint=f"\n  Its log is in {logs}")
+        display = stack.enter_context(Display())
+        display.say(f"{entry.name} runs on this machine as {entry.id}")
+        names: dict[str, str] = {}
+
+        def watch(status: Status, over: bool = False) -> None:
+            entry.update(ckp_dir=status["ckp_dir"], state=status["state"])
+            names.update({task["container"]: f"{task['role']} {task['index']}" for task in status["tasks"]})
+            for container, name in names.items():
+                for line in containers.new_output(container, partial=over):
+                    display.say(f"[{name}] {line}")
+            if status["state"] != "pending":
+                display.show(status)
+            if interrupts.count and not over:
+                display.say_once("stopping, with a checkpoint if the job can save one; Ctrl-C again ends it at once")
+                store.put(messages.STOP_KEY, True)
+            if interrupts.count > 1:
+                policy.outcome = policy.outcome or STOPPED
+
+        status = Supervisor(briefing, entry.name, policy, store, containers, desk).run(ckp_dir, watch)
+        watch(status, over=True)
+        return status

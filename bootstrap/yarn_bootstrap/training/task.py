@@ -1,0 +1,83 @@
+"""The zygote's program: import TensorFlow, and run the job as `__main__` in each fork."""
+
+import atexit
+import faulthandler
+import os
+import runpy
+import socket
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from yarn_bootstrap.cluster import failure, link, rpc, zygote
+from yarn_bootstrap.cluster.messages import Briefing, Phase
+from yarn_bootstrap.cluster.tasks import DUMP_SIGNAL
+from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.training import quiet
+
+
+def _preload() -> None:
+    quiet.hush()
+    rpc.bypass_proxies()
+    import pyarrow.fs  # noqa: F401
+    import tensorflow.compat.v1  # noqa: F401
+
+    from yarn_bootstrap.storage import plugin
+
+    plugin.register()
+
+
+def _run_job(briefing: Briefing) -> None:
+    import numpy
+
+    numpy.random.seed()  # or every fork would draw the same numbers
+    sys.argv = [briefing.job, *briefing.args]
+    try:
+        if briefing.job.endswith(".py"):
+            # YARN makes each file a link into a folder of its own, so its siblings may be beside the link.
+            sys.path[:0] = [str(Path(briefing.job).resolve().parent), str(Path(briefing.job).absolute().parent)]
+            runpy.run_path(briefing.job, run_name="__main__")
+        else:
+            runpy.run_module(briefing.job, run_name="__main__", alter_sys=True)
+    except SystemExit as exit_:
+        if exit_.code not in (None, 0):
+            raise
+
+
+def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
+    line, dump, out, err = files
+    os.dup2(out, 1)
+    os.dup2(err, 2)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable(dump)
+    faulthandler.register(DUMP_SIGNAL, dump)
+    briefing = Briefing(**request["briefing"])
+    own = link.Link(socket.socket(fileno=line), briefing, request["secret"], *request["seat"])
+    own.update(incarnation=request["incarnation"])
+    own.open()
+    link.set_current(own)
+    try:
+        _preload()  # a no-op, unless it failed in the zygote
+        _run_job(briefing)
+        if own.state.phase == Phase.STARTING:
+            raise JobError(
+                f"{briefing.job} ended without starting a job. Its last line should be like: MyJob().start()"
+            )
+        threading._shutdown()  # type: ignore[attr-defined]  # as the interpreter would: wait for the job's threads
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+    except BaseException as error:  # noqa: BLE001 (it is reported)
+        if briefing.on_cluster:
+            traceback.print_exc()
+        failure.halt(own, error)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    try:
+        _preload()
+    except Exception:  # noqa: BLE001 (each task meets it again, and reports it)
+        traceback.print_exc()
+    zygote.serve(socket.socket(fileno=int(sys.argv[1])), _run_task)

@@ -1,0 +1,98 @@
+"""What every job gets from us, though it uses no helper: its step is reported, and a replaced task is fenced off.
+
+This wraps three public TensorFlow methods. A hook could do the same, but a job would have to ask for it.
+"""
+
+import functools
+import inspect
+import time
+import weakref
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.cluster import failure
+from yarn_bootstrap.cluster.link import Link
+from yarn_bootstrap.errors import ClusterError
+
+SAMPLE_SECONDS = 0.25
+RECOVERY_WAIT_SECONDS = 0.1  # between a worker's looks at whether the chief has set the variables; 30 in TensorFlow
+
+_run, _close = tf.Session.run, tf.Session.close
+_init_manager = tf.train.SessionManager.__init__
+
+
+def install(link: Link, target: str) -> None:
+    """Watch the sessions that are opened on `target`."""
+    watch = _Watch(link)
+
+    def ours(session: tf.Session) -> bool:
+        return tf.compat.as_str(session.sess_str) == target
+
+    @functools.wraps(_run)
+    def run(session: tf.Session, *args: Any, **kwargs: Any) -> Any:
+        if not ours(session):
+            return _run(session, *args, **kwargs)
+        result = watch.fenced_run(session, *args, **kwargs)
+        watch.sample(session, SAMPLE_SECONDS)
+        return result
+
+    @functools.wraps(_close)
+    def close(session: tf.Session) -> None:
+        if session in watch.open:
+            watch.sample(session, 0)
+            watch.open.discard(session)
+        _close(session)
+
+    @functools.wraps(_init_manager)
+    def init_manager(*args: Any, **kwargs: Any) -> None:
+        if "recovery_wait_secs" not in inspect.signature(_init_manager).bind(*args, **kwargs).arguments:
+            kwargs["recovery_wait_secs"] = RECOVERY_WAIT_SECONDS
+        _init_manager(*args, **kwargs)
+
+    tf.Session.run, tf.Session.close, tf.train.SessionManager.__init__ = run, close, init_manager
+
+
+class _Watch:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._sampled_at = 0.0
+        self.open: weakref.WeakSet[tf.Session] = weakref.WeakSet()
+
+    def fenced_run(self, session: tf.Session, *args: Any, **kwargs: Any) -> Any:
+        """After a loss, MonitoredTrainingSession would retry a dead address for ever, or evict our replacement."""
+        self._link.state.in_session = True
+        try:
+            self._link.check_lease()
+            result = _run(session, *args, **kwargs)
+            self._link.check_lease()  # before the caller can act on it, by naming a checkpoint for one
+        except (tf.errors.UnavailableError, tf.errors.AbortedError, ClusterError) as error:
+            failure.halt(self._link, error)
+        self.open.add(session)
+        return result
+
+    def sample(self, session: tf.Session, every: float) -> None:
+        state = self._link.state
+        if state.helper or time.monotonic() - self._sampled_at < every:
+            return
+        self._sampled_at = time.monotonic()
+        variable = _global_step(session.graph)
+        if variable is None:
+            state.ticks += state.step is None  # a job with no step is alive while its runs end
+            return
+        try:
+            step = int(self.fenced_run(session, variable).item())
+        except tf.errors.FailedPreconditionError:
+            return  # the chief has not set it yet
+        state.ticks += state.step is not None and step != state.step
+        state.step = step
+
+
+def _global_step(graph: tf.Graph) -> Any:
+    """Unlike `tf.train.get_global_step`, this takes a variable of any type, and raises for none."""
+    named = [variable for variable in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES) if _is_step(variable)]
+    return next(iter(graph.get_collection(tf.GraphKeys.GLOBAL_STEP) + named), None)
+
+
+def _is_step(variable: tf.Variable) -> bool:
+    return variable.name == "global_step:0" and variable.shape.num_elements() == 1
