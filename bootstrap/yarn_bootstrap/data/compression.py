@@ -5,6 +5,7 @@ import re
 import struct
 import zlib
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -77,7 +78,8 @@ def _members(file: BinaryIO, codec: str, new: Callable[[], Any]) -> Iterator[byt
 
 
 def _arrow_stream(file: BinaryIO, codec: str) -> Iterator[bytes]:
-    stream = pa.CompressedInputStream(pa.PythonFile(file, mode="r"), codec)
+    borrowed = SimpleNamespace(read=file.read, closed=False, close=lambda: None)  # pyarrow closes what it is given
+    stream = pa.CompressedInputStream(pa.PythonFile(borrowed, mode="r"), codec)
     try:
         yield from iter(lambda: stream.read(PIECE_BYTES), b"")
     except (OSError, pa.ArrowInvalid) as error:

@@ -12,6 +12,7 @@ from yarn_bootstrap.data.blocks import MISSING, UNEVEN, Cells, Decoded, Wanted
 from yarn_bootstrap.data.features import BYTES
 
 RAW_FEATURE = "record"
+NO_FEATURES = b"\n\0"  # an Example whose values are all null
 KINDS = {"bytes_list": BYTES, "float_list": np.dtype("float32"), "int64_list": np.dtype("int64")}
 
 

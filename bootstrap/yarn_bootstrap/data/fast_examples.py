@@ -71,6 +71,6 @@ class _Parser:
             # TensorFlow passes over feature lists, so what looks missing may be among them.
             if not all(map(np.all, counts)) and examples.Outline.FromString(b"".join(payloads)).feature_lists:
                 return None
-        except (self._refusal, DecodeError):
+        except (self._refusal, UnicodeDecodeError, DecodeError):  # the second, if its message quotes the payload
             return None
         return Decoded(dict(zip(self._names, map(Cells, values, counts), strict=True)))

@@ -83,17 +83,22 @@ class Reader:
         return {name: feature for name, feature in features.items() if name not in given}
 
     def _sample(self, scanner: Scanner, count: int) -> Survey:
-        """Survey the start of `count` files, spread over the list. Damage waits for its turn, if anything is sound."""
+        """Survey the start of the largest file in each of `count` stretches of the list.
+
+        The largest of all goes first, so that a stray file sets no features. Damage waits until it is read.
+        """
         files, survey = self.plan.files, Survey()
+        stretches = [files[len(files) * part // count : len(files) * (part + 1) // count] for part in range(count)]
+        ranked = [sorted(stretch, key=lambda file: -file.size) for stretch in stretches if stretch]
         damage: tuple[DataFile, Damage] | None = None
-        for part in range(count):
+        for stretch in sorted(ranked, key=lambda stretch: -stretch[0].size):
             before = survey.records
-            for file in files[len(files) * part // count : len(files) * (part + 1) // count]:
+            for file in stretch:
                 with contextlib.closing(scanner.scan(file)) as blocks:
                     for index, block in enumerate(blocks, 1):
                         if (found := survey.take(file, block)) and not damage:
                             damage = (file, found[0])
-                        if index >= SAMPLED_BLOCKS and survey.records > before:
+                        if index >= SAMPLED_BLOCKS and (survey.records > before or not self._skip_bad):
                             break
                 if survey.records > before or (damage and not self._skip_bad):
                     break

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
+from typing import Any
 
 from yarn_bootstrap.data import examples, tfrecord
 from yarn_bootstrap.data.blocks import (
@@ -32,6 +33,7 @@ class Scanner:
             ExampleDecoder(wanted) if wanted else functools.partial(examples.decode, wanted=wanted)
         )
         self._searched: dict[tuple[str, int], int] = {}
+        self._layouts: dict[str, Any] = {}
 
     def scan(
         self, file: DataFile, split: Split | None = None, on_read: Callable[[int], None] | None = None
@@ -47,7 +49,7 @@ class Scanner:
     def _blocks(self, source: Source, split: Split) -> Iterator[Block | Damage]:
         try:
             kind = source.identify()
-            if kind == "empty" or (split.start and (source.codec or kind == "text")):
+            if kind == "empty" or (split.start and source.codec):
                 return
             if kind == "TFRecord":
                 yield from self._tfrecords(source, split)
@@ -58,7 +60,7 @@ class Scanner:
             elif kind == "text":
                 from yarn_bootstrap.data import text
 
-                yield from text.blocks(source, self._wanted, self._options)
+                yield from text.blocks(source, split, self._wanted, self._options, self._layouts)
             else:
                 from yarn_bootstrap.data import columnar
 
@@ -100,8 +102,8 @@ class Scanner:
 
     @staticmethod
     def _resume(source: Source, damage: int, end: int) -> int:
-        if _claimed_end(source, damage) > source.size:
-            return end  # cut off: whatever looks like a record from here on is inside this one
+        if (claimed := _claimed_end(source, damage)) > damage:
+            return min(claimed, end)  # the header is sound, so the record is cut off or too long
         return min(tfrecord.search(source.stream, damage + 1, source.size), end)
 
     def _boundary(self, source: Source, offset: int) -> int:
@@ -123,8 +125,11 @@ class Scanner:
     def _is_raw(self, payloads: list[bytes]) -> bool:
         if self._options.raw:
             return True
-        may_be = self._wanted is None or examples.RAW_FEATURE in self._wanted
-        return may_be and any(payloads) and not any(map(examples.is_example, payloads))
+        if self._wanted is None:
+            may_be = not {b"", examples.NO_FEATURES}.issuperset(payloads)
+        else:
+            may_be = examples.RAW_FEATURE in self._wanted
+        return may_be and not any(map(examples.is_example, payloads))
 
 
 def _place_in(run: tfrecord.Run, first: Place, row: int) -> Place:

@@ -36,6 +36,7 @@ _OTHER_FORMATS = {
     rb"\s*<(\?xml|!DOCTYPE|!doctype|html)": "XML or HTML",
     rb"version https://git-lfs": "a Git LFS pointer",
 }
+_MAGICS = [b"PAR1", b"ORC", b"\xff\xfe", b"\xfe\xff", *_OTHER_FORMATS]
 
 
 class Source(io.RawIOBase):
@@ -59,6 +60,11 @@ class Source(io.RawIOBase):
     @property
     def note(self) -> str:
         return " after decompression" if self.codec else ""
+
+    @property
+    def is_hive_text(self) -> bool:
+        """For plain text that has been identified. Hive text has no quoting, so any line end is a row's end."""
+        return b"\x01" in self._head.partition(b"\n")[0] and b"\0" not in self._head
 
     def readable(self) -> bool:
         return True
@@ -121,6 +127,8 @@ class Source(io.RawIOBase):
         if idx_size(head) == self.size:
             return "IDX"
         self.codec = compression.codec_of(head)
+        if self.codec == "hadoop" and any(re.match(magic, head, re.S) for magic in _MAGICS):
+            self.codec = None  # Hadoop's blocks have no magic, so anything that has one comes first
         if self.codec:
             try:
                 head = self._decompressed_head()
@@ -159,7 +167,7 @@ class Source(io.RawIOBase):
         for pattern, kind in _OTHER_FORMATS.items():
             if re.match(pattern, head, re.S):
                 raise Unreadable(f"It is {kind}. The formats read are TFRecord, Parquet, ORC, CSV, Hive text and IDX.")
-        if b"\0" not in head or head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        if b"\0" not in head or re.match(rb"[\t -~]{4,}\r?\n", head) or head.startswith((b"\xff\xfe", b"\xfe\xff")):
             if ".tfrecord" not in name:
                 return "text"
             if len(head) >= 4:

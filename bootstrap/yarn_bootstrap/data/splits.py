@@ -23,7 +23,7 @@ VERSION = 1
 WANTED_SPLITS = 256
 MIN_SPLIT_BYTES = 16 << 10
 MAX_SPLIT_BYTES = 64 << 20
-MAX_WALKED_BYTES = 256 << 20  # up to this total, every TFRecord boundary comes from a walk over the headers
+MAX_WALKED_BYTES = 256 << 20  # up to this total, every boundary comes from a walk over the headers or lines
 MIN_SEARCHED_SPLIT_BYTES = 16 << 20  # beyond it each is searched for, which has to stay a small part of the reading
 MAX_OPENED_FILES = 512
 _WHOLE_SUFFIXES = (".gz", ".deflate", ".snappy", ".lz4", ".bz2", ".zst", ".csv", ".tsv", ".txt")
@@ -38,7 +38,7 @@ class Split(NamedTuple):
     file: int  # an index into the plan's files
     start: int
     end: int
-    first: int | None = None  # records before `start`, if both ends are known to be TFRecord boundaries
+    first: int | None = None  # TFRecords or lines before `start`, if both ends are known to lie between records
 
     def share(self, count: int, size: int) -> range:
         """Which of a file's `count` row groups, stripes or rows are this split's."""
@@ -108,11 +108,11 @@ def _cut(index: int, file: DataFile, target: int, walk: bool) -> list[Split]:
     with Source(file) as source:
         try:
             kind = source.identify()
-            if source.codec or kind == "text":
+            if source.codec or (kind == "text" and not walk and not source.is_hive_text):
                 return []
-            if kind == "TFRecord" and walk:
-                return _walked(index, source, target)
-            if kind == "TFRecord":
+            if kind in ("TFRecord", "text") and walk:
+                return (_walked_lines if kind == "text" else _walked)(index, source, target)
+            if kind in ("TFRecord", "text"):
                 return _even(index, file.size, file.size // max(target, MIN_SEARCHED_SPLIT_BYTES))
             if kind == "IDX":
                 return _even(index, file.size, file.size // target)
@@ -139,4 +139,21 @@ def _walked(index: int, source: Source, target: int) -> list[Split]:
         if offset - start >= target and offset < source.size:
             splits.append(Split(index, start, offset, first))
             start, first = offset, record
+    return [*splits, Split(index, start, source.size, first)]
+
+
+def _walked_lines(index: int, source: Source, target: int) -> list[Split]:
+    """Cut at line ends that follow an even number of quotes, and so are inside no quoted value."""
+    splits, start, first = [], 0, 0
+    offset = lines = quotes = 0
+    for piece in source.pieces():
+        if b"\0" in piece:
+            return []  # UTF-16, where a line end is not a byte
+        at = 0
+        while stop := piece.find(b"\n", max(at, start + target - offset)) + 1:
+            lines, quotes, at = lines + piece.count(b"\n", at, stop), quotes + piece.count(b'"', at, stop), stop
+            if (quotes % 2 == 0 or source.is_hive_text) and offset + stop < source.size:
+                splits.append(Split(index, start, offset + stop, first))
+                start, first = offset + stop, lines
+        lines, quotes, offset = lines + piece.count(b"\n", at), quotes + piece.count(b'"', at), offset + len(piece)
     return [*splits, Split(index, start, source.size, first)]

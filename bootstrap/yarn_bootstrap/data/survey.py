@@ -20,15 +20,17 @@ _DECIMAL = re.compile(r"[+-]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|[+-]?[0
 @dataclass
 class _Seen:
     dtype: np.dtype | None = None
+    hint: np.dtype = BYTES  # the type to assume if no value is seen
     guessed: bool = False
     present: int = 0
     counts: set[int] = field(default_factory=set)  # two are enough to know that they vary
     widths: set[int] = field(default_factory=set)
     shapes: set[tuple[int | None, ...] | None] = field(default_factory=set)
+    listed: bool = False
     nested: bool = False
 
     def feature(self) -> Feature:
-        dtype = BYTES if self.dtype is None else self.dtype
+        dtype = self.hint if self.dtype is None else self.dtype
         count = min(self.counts) if len(self.counts) == 1 and min(self.counts) else None
         stated = next(iter(self.shapes)) if len(self.shapes) == 1 else None
         if self.nested:
@@ -38,7 +40,7 @@ class _Seen:
             return Feature(dtype, (count and count // width, width))
         if stated and count == math.prod(size or 1 for size in stated):
             return Feature(dtype, [size or 1 for size in stated])
-        return Feature(dtype, () if count == 1 else (count,))
+        return Feature(dtype, () if count == 1 or not (self.counts or self.listed) else (count,))
 
 
 class Survey:
@@ -85,7 +87,9 @@ class Survey:
     @staticmethod
     def _note(seen: _Seen, cells: Cells, good: np.ndarray) -> None:
         counts = cells.counts[good & (cells.counts != MISSING)]
+        seen.hint = BYTES if cells.guessed else cells.values.dtype
         if not len(counts):
+            seen.listed |= cells.shape is not None or cells.widths is not None
             return
         seen.present += len(counts)
         seen.shapes.add(cells.shape)

@@ -1,7 +1,6 @@
 """Reads CSV and Hive text."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,6 +20,7 @@ from yarn_bootstrap.data.blocks import (
 )
 from yarn_bootstrap.data.features import BYTES
 from yarn_bootstrap.data.source import Source
+from yarn_bootstrap.data.splits import Split
 from yarn_bootstrap.data.text_layout import Layout, find_layout
 from yarn_bootstrap.data.text_rows import HIVE_DELIMITER, SEPARATOR, Line, Row, read_lines, read_rows
 from yarn_bootstrap.data.text_values import Texts
@@ -29,32 +29,64 @@ HEAD_LINES = 200
 HIVE_ITEM_SEPARATOR = "\x02"
 
 
-def blocks(source: Source, wanted: Wanted, options: ReadOptions) -> Iterator[Block | Damage]:
+def blocks(
+    source: Source, split: Split, wanted: Wanted, options: ReadOptions, layouts: dict[str, Layout | None]
+) -> Iterator[Block | Damage]:
+    """`layouts` remembers those of files that have several splits."""
+    start, end, uri = split.start, split.end, source.file.uri
+    if split.first is None and not source.codec:
+        if source.is_hive_text:
+            start, end = _line_start(source, start), _line_start(source, end)
+        elif start:
+            return
+        else:
+            end = source.size
     damage: list[Damage] = []
-    lines = _until_damage(source, read_lines(source, options.encoding), damage)
-    head: list[Line] = []
-    for line in lines:
-        head.append(line)
-        if len(head) >= HEAD_LINES or (line.offset >= BLOCK_BYTES and len(head) >= 3):
-            break
-    records = 0
-    if layout := find_layout(source.file.uri, head, wanted, options):
-        data = itertools.dropwhile(lambda line: line.number < layout.first_line, itertools.chain(head, lines))
+    layout = layouts.get(uri) or find_layout(uri, _head(source, options), wanted, options)
+    if start:
+        layouts[uri] = layout
+    lines = _lines(source, options, Split(split.file, start, end, split.first), damage)
+    if layout is None:  # the head is blank or damaged
+        if any(line.text.strip(' \t\r\n\x1a,;|"') for line in lines if line.number > 1):
+            raise Unreadable("It starts with nothing but empty lines, so its columns are not known.")
+    else:
+        rows = read_rows(lines, layout.delimiter)
+        records, numbered = 0, split.first is not None or not start
         # A header comes again where part files were joined.
-        for rows in _batches(row for row in read_rows(data, layout.delimiter) if row.joined != layout.header):
-            decode = functools.partial(_decode, rows, layout, wanted, options)
-            yield Block(len(rows), decode, functools.partial(_place, rows, records, source.note))
-            records += len(rows)
+        for batch in _batches(row for row in rows if row.offset >= layout.start and row.joined != layout.header):
+            place = functools.partial(_place, batch, None if start else records, numbered, source.note)
+            yield Block(len(batch), functools.partial(_decode, batch, layout, wanted, options), place)
+            records += len(batch)
     yield from damage
 
 
-def _until_damage(source: Source, lines: Iterator[Line], damage: list[Damage]) -> Iterator[Line]:
-    line = Line(0, 0, "")
+def _line_start(source: Source, offset: int) -> int:
+    """Where the first line starts that does not start before `offset`."""
+    for piece in source.pieces(offset - 1) if offset else ():
+        if (found := piece.find(b"\n")) >= 0:
+            return offset + found
+        offset += len(piece)
+    return min(offset, source.size)
+
+
+def _head(source: Source, options: ReadOptions) -> list[Line]:
+    head: list[Line] = []
+    for line in _lines(source, options, Split(0, 0, source.size), []):
+        head.append(line)
+        if len(head) >= HEAD_LINES or (line.offset >= BLOCK_BYTES and len(head) >= 3):
+            break
+    return head
+
+
+def _lines(source: Source, options: ReadOptions, split: Split, damage: list[Damage]) -> Iterator[Line]:
+    """The lines up to any damage, which is added to the list."""
+    line = Line(split.first or 0, split.start, "")
     try:
-        for line in lines:
+        for line in read_lines(source, options.encoding, split.start, split.end, split.first or 0):
             yield line
     except Unreadable as error:
-        place = Place(None, line.offset + len(line.text.encode(errors="replace")), line.number + 1, source.note)
+        number = None if split.start and split.first is None else line.number + 1
+        place = Place(None, line.offset + len(line.text.encode(errors="replace")), number, source.note)
         damage.append(Damage(place, source.blame(error)))
 
 
@@ -69,8 +101,9 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _place(rows: list[Row], before: int, note: str, index: int) -> Place:
-    return Place(before + index + 1, rows[index].offset, rows[index].line, note)
+def _place(rows: list[Row], before: int | None, numbered: bool, note: str, index: int) -> Place:
+    record = None if before is None else before + index + 1
+    return Place(record, rows[index].offset, rows[index].line if numbered else None, note)
 
 
 def _evened(row: Row, layout: Layout) -> tuple[str, str]:
@@ -95,7 +128,7 @@ def _decode(rows: list[Row], layout: Layout, wanted: Wanted, options: ReadOption
         lists = pc.split_pattern(flat, HIVE_ITEM_SEPARATOR)
         flat, lengths = lists.flatten(), np.asarray(pc.list_value_length(lists), np.int64)
     encoded = flat.dictionary_encode()
-    texts, codes = Texts(encoded.dictionary, layout.decimal), np.asarray(encoded.indices)
+    texts, codes = Texts(encoded.dictionary, layout.decimal, layout.padded), np.asarray(encoded.indices)
     if lengths is None:
         columns = list(np.ascontiguousarray(codes.reshape(-1, width).T))
     else:

@@ -21,10 +21,11 @@ _COMPARED_ROWS = 20
 @dataclass(frozen=True)
 class Layout:
     delimiter: str
-    first_line: int  # where the data starts
+    start: int  # rows before this byte are not data
     header: str | None  # joined as a Row is
     names: list[str]  # empty for a column that has neither a name nor values
     decimal: str | None  # None is a point, with no marks between thousands
+    padded: bool  # a space follows each delimiter
 
 
 def find_layout(uri: str, head: list[Line], wanted: Wanted, options: ReadOptions) -> Layout | None:
@@ -44,9 +45,12 @@ def find_layout(uri: str, head: list[Line], wanted: Wanted, options: ReadOptions
             header, rows = rows[0], rows[1:]
     if header and header.problem:
         raise Unreadable(f"The header in line {header.line:,} cannot be read. {header.problem}")
-    first_line = header.line + 1 if header else rows[0].line
+    start = header.offset + 1 if header else rows[0].offset
     names = _names(header, rows, options)
-    return Layout(delimiter, first_line, header and header.joined, names, options.decimal or _decimal(delimiter, rows))
+    decimal = options.decimal or _decimal(delimiter, rows)
+    top = next(line.text for line in head if line.number == (header or rows[0]).line)
+    padded = delimiter != HIVE_DELIMITER and top.count(delimiter) == top.count(delimiter + " ") > 0
+    return Layout(delimiter, start, header.joined if header else None, names, decimal, padded)
 
 
 def _delimiter(head: list[Line]) -> str:

@@ -39,14 +39,15 @@ class Row(NamedTuple):
         return self.joined.count(SEPARATOR) + 1
 
 
-def read_lines(source: Source, encoding: str | None) -> Iterator[Line]:
-    content = io.BufferedReader(Content(source.pieces()))
+def read_lines(source: Source, encoding: str | None, start: int, end: int, before: int) -> Iterator[Line]:
+    """The lines of a byte range, which has `before` lines before it."""
+    content = io.BufferedReader(Content(source.pieces(start, end)))
     marks = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-    mark = next((mark for mark in marks if content.peek(3).startswith(mark)), b"")
-    encoding, offset = marks.get(mark, encoding or "utf-8"), len(content.read(len(mark)))
+    mark = next((mark for mark in marks if not start and content.peek(3).startswith(mark)), b"")
+    encoding, offset = marks.get(mark, encoding or "utf-8"), start + len(content.read(len(mark)))
     text = io.TextIOWrapper(content, encoding, errors="surrogateescape", newline="")
     try:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""), 1):
+        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""), before + 1):
             if len(line) == MAX_ROW_CHARACTERS:
                 raise Unreadable(f"A line is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")
             yield Line(number, offset, line)
@@ -78,7 +79,7 @@ def read_rows(lines: Iterator[Line], delimiter: str) -> Iterator[Row]:
 
 
 def _unquote(first: Line, more: Iterator[Line], delimiter: str, escape: str | None) -> tuple[str, str]:
-    taken = 0
+    taken, padded = 0, delimiter != " " and f'{delimiter} "' in first.text
 
     def texts() -> Iterator[str]:
         nonlocal taken
@@ -90,9 +91,7 @@ def _unquote(first: Line, more: Iterator[Line], delimiter: str, escape: str | No
             yield line.text.replace("\r\n", "\n")
 
     try:
-        rows = csv.reader(
-            texts(), delimiter=delimiter, escapechar=escape, skipinitialspace=delimiter != " ", strict=True
-        )
+        rows = csv.reader(texts(), delimiter=delimiter, escapechar=escape, skipinitialspace=padded, strict=True)
         return SEPARATOR.join(next(rows)), ""
     except csv.Error:
         lines = f" in this line and the {taken - 1:,} after it" if taken > 1 else ""

@@ -23,7 +23,8 @@ NULL, WHOLE, FRACTION, CODE, BOOLEAN, DRESSED, WORD = range(7)
 class Texts:
     """The distinct texts of a block, each with what it is as a number."""
 
-    def __init__(self, texts: pa.Array, decimal: str | None) -> None:
+    def __init__(self, texts: pa.Array, decimal: str | None, padded: bool) -> None:
+        texts = pc.utf8_ltrim(texts, " ") if padded else texts
         self.as_bytes = texts.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
         self._hive_null = np.asarray(pc.equal(texts, HIVE_NULL))
         trimmed = pc.utf8_trim_whitespace(texts)
@@ -79,9 +80,9 @@ class Texts:
 
 
 def _complaint(name: str, text: bytes, dtype: np.dtype) -> str:
-    shown = text.decode()[:40]
+    shown, kind = text.decode()[:40], {"b": "true or false", "f": "a plain number"}.get(dtype.kind, "a plain integer")
     return (
-        f"Column {name!r} holds {shown!r}, which is not a plain {dtype.name} value. Correct it, declare another type, "
+        f"Column {name!r} holds {shown!r}, which is not {kind}. Correct it, declare another type, "
         "give the `decimal` option, or name the column in the `text_columns` option."
     )
 
