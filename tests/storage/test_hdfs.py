@@ -1,6 +1,5 @@
 """HDFS's own ways to fail, on real daemons."""
 
-import os
 import random
 import subprocess
 import sys
@@ -10,19 +9,13 @@ import pytest
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import StorageUnavailable
-from yarn_bootstrap.storage import files, hadoop_conf, patience
+from yarn_bootstrap.storage import files, patience
 
 BLOCKS = random.Random(1).randbytes(3 * 2**20 + 17)
 
 
 def path_of(uri):
     return storage.resolve(uri)[1]
-
-
-def in_new_process(code, **environment):
-    command = [sys.executable, "-c", f"from yarn_bootstrap import storage\n{code}"]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=50)
-    return (done.stdout + done.stderr).splitlines()[-1]
 
 
 def test_a_nameservice_from_variables_and_includes(hadoop, hdfs_dir, site):
@@ -50,7 +43,7 @@ def test_viewfs(hdfs_dir, site):
     assert storage.read_bytes(f"{hdfs_dir}/file") == b"x"
 
 
-def test_denied_permission_names_the_user_and_has_no_java_trace(hadoop, hdfs_dir):
+def test_denied_permission_names_the_user_and_has_no_java_trace(hadoop, hdfs_dir, in_new_process):
     hdfs_native.Client(hadoop.default_fs).set_permission(path_of(hdfs_dir), 0o755)
     said = in_new_process(f"storage.write_bytes('{hdfs_dir}/file', b'x')", HADOOP_USER_NAME="guest")
     assert said.startswith("PermissionError: [Errno 13] Permission denied: user=guest, access=WRITE")
@@ -118,6 +111,18 @@ def test_a_write_that_breaks_between_blocks_is_made_again(hdfs_dir, relay, tmp_p
     assert [entry.uri for entry in storage.listdir(hdfs_dir)] == [f"{hdfs_dir}/file"]
 
 
+def test_ctrl_c_during_an_outage_is_not_hidden(hdfs_dir, relay, tmp_path, monkeypatch):
+    def interrupt(_):
+        relay.fail("down")
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv(patience.VARIABLE, "2")
+    (tmp_path / "file").write_bytes(b"x")
+    with pytest.raises(KeyboardInterrupt):
+        storage.upload(str(tmp_path / "file"), relay.through(f"{hdfs_dir}/file"), progress=interrupt)
+    assert storage.stat(f"{hdfs_dir}/file") is None
+
+
 def test_an_append_that_breaks_loses_and_repeats_nothing(hdfs_dir, relay):
     storage.write_bytes(f"{hdfs_dir}/file", b"start")
     relay.on("addBlock", skip=1, down_for=1.5)
@@ -135,13 +140,3 @@ def test_a_lost_answer_is_no_failure(hdfs_dir, relay, method, down_for):
     assert storage.read_bytes(uri) == b"x"
     storage.remove(uri)
     assert not relay.triggers and storage.listdir(hdfs_dir) == []
-
-
-@pytest.mark.slow
-def test_kerberos_logins(secure_hadoop, tmp_path):
-    stat = "storage.stat('hdfs:///')"
-    home = in_new_process("storage.write_bytes(uri := storage.qualify('login-test', True), b'x', True); print(uri)")
-    assert home == f"{secure_hadoop.default_fs}/user/{secure_hadoop.user}/login-test"
-    assert "no Kerberos ticket" in in_new_process(stat, KRB5CCNAME=str(tmp_path / "none"))
-    unconfigured = in_new_process(f"storage.stat('{hadoop_conf.default_fs()}/')", HADOOP_CONF_DIR=str(tmp_path))
-    assert f"HDFS wants Kerberos, which is not turned on in {tmp_path}" in unconfigured

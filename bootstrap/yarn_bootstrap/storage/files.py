@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from yarn_bootstrap.errors import StorageUnavailable
-from yarn_bootstrap.storage import local, uris
+from yarn_bootstrap.storage import local, patience, uris
 from yarn_bootstrap.storage.filesystems import resolve
 from yarn_bootstrap.storage.patience import BrokenWrite, Deadline
 
@@ -101,28 +101,30 @@ def _write_whole(source: BinaryIO, uri: str, overwrite: bool, progress: Callable
         raise error(errno.EEXIST, uri)
     deadline: Deadline | None = None
     reported = 0
-    for tries_left in reversed(range(_WRITE_TRIES)):
-        temporary = uris.join(uris.parent(uri), f".{uuid.uuid4().hex}.tmp")
-        source.seek(0)
-        try:
-            with _naming(uri), open_output(temporary) as target:
-                while chunk := source.read(_CHUNK):
-                    target.write(chunk)
-                    if progress and source.tell() > reported:
-                        progress(source.tell() - reported)
-                        reported = source.tell()
-            rename(temporary, uri, overwrite)
-            return
-        except BrokenWrite as failure:
-            deadline = deadline or Deadline()
-            _discard(temporary)
-            if not (tries_left and deadline.pause()):
-                raise StorageUnavailable(f"cannot write {uri}: {failure}") from None
-        except StorageUnavailable as failure:
-            raise StorageUnavailable(str(failure).replace(temporary, uri)) from None
-        except BaseException:
-            _discard(temporary)
-            raise
+    unfinished: dict[str, NativeFile] = {}
+    try:
+        for tries_left in reversed(range(_WRITE_TRIES)):
+            temporary = uris.join(uris.parent(uri), f".{uuid.uuid4().hex}.tmp")
+            source.seek(0)
+            try:
+                with _naming(uri):
+                    target = unfinished[temporary] = open_output(temporary)
+                    while chunk := source.read(_CHUNK):
+                        target.write(chunk)
+                        if progress and source.tell() > reported:
+                            progress(source.tell() - reported)
+                            reported = source.tell()
+                    target.close()
+                rename(temporary, uri, overwrite)
+                del unfinished[temporary]
+                return
+            except StorageUnavailable as failure:
+                deadline = deadline or Deadline()
+                if not (isinstance(failure, BrokenWrite) and tries_left and deadline.pause()):
+                    raise StorageUnavailable(str(failure).replace(temporary, uri)) from None
+    finally:
+        if unfinished:
+            _discard(unfinished)
 
 
 def append(uri: str, data: bytes) -> None:
@@ -193,12 +195,22 @@ def remove(uri: str, recursive: bool = False) -> None:
             filesystem.delete_dir(path)
 
 
-def _discard(temporary: str) -> None:
+def _discard(unfinished: dict[str, NativeFile]) -> None:
+    """Tidy up briefly: an error or Ctrl-C is waiting to be raised, and HDFS may still be away."""
+
+    def discard() -> None:
+        for temporary, file in unfinished.items():
+            try:
+                file.close()
+            except OSError as failure:
+                logging.debug("Discarding %s, which could not be closed: %s", temporary, failure)
+            if stat(temporary):
+                remove(temporary)
+
     try:
-        if stat(temporary):
-            remove(temporary)
+        patience.result(patience.start(discard), min(5, patience.timeout()))
     except OSError as failure:
-        logging.warning("The unfinished file %s may be left behind: %s", temporary, failure)
+        logging.warning("An unfinished file may be left behind (%s): %s", ", ".join(unfinished), failure)
 
 
 def _exists(info: FileInfo) -> bool:

@@ -16,6 +16,7 @@ from yarn_bootstrap.storage.patience import VARIABLE, Deadline, NoAnswer, result
 T = TypeVar("T")
 
 _DEFAULT_PORT = 8020
+_PLAIN_GREETING = b"hrpc\x09\x00\x00"  # RPC version 9, with no authentication
 
 
 class Client:
@@ -38,7 +39,7 @@ class Client:
         while True:
             seconds = deadline.left() if destructive else min(deadline.left(), deadline.seconds / 3)
             try:
-                return result(start(lambda: action(self.connected())), seconds)
+                return result(start(lambda: self._attempt(action)), seconds)
             except (OSError, RuntimeError) as error:
                 if known := hdfs_errors.explain(error, uri):
                     raise known from None
@@ -61,6 +62,25 @@ class Client:
             # The client's own reader of site files knows no variables or includes, so it is given none to read.
             native = self._native.setdefault(os.getpid(), hdfs_native.Client(url, settings, config_dir=os.devnull))
         return native
+
+    def _attempt(self, action: Callable[[hdfs_native.Client], T]) -> T:
+        try:
+            return action(self.connected())
+        except OSError as error:
+            # A NameNode that wants Kerberos says so and hangs up. The client reports only the hanging up.
+            hung_up = isinstance(error, ConnectionResetError | BrokenPipeError) or "disconnected" in str(error)
+            if hung_up and not hadoop_user.is_secure(self._settings) and self._wants_kerberos():
+                raise RuntimeError(hdfs_errors.WANTS_KERBEROS) from None
+            raise
+
+    def _wants_kerberos(self) -> bool:
+        if self._scheme == "viewfs" or f"dfs.ha.namenodes.{self._authority}" in self._settings:
+            return False  # both come from site files, which also say how to log in
+        host, port = self._host_and_port()
+        with socket.create_connection((host, int(port)), timeout=2) as connection:
+            connection.sendall(_PLAIN_GREETING)
+            connection.shutdown(socket.SHUT_WR)
+            return hdfs_errors.WANTS_KERBEROS.encode() in connection.recv(4096)
 
     def _address(self) -> tuple[str, dict[str, str]]:
         settings = dict(self._settings)

@@ -6,14 +6,14 @@ import re
 
 from yarn_bootstrap.storage import hadoop_conf
 
-_KINIT = "Run kinit"
+WANTS_KERBEROS = "SIMPLE authentication is not enabled"
+
 _LOGIN = [
-    ("Ticket expired|GSS_S_CREDENTIALS_EXPIRED", f"The Kerberos ticket has expired. {_KINIT}"),
+    ("Ticket expired|GSS_S_CREDENTIALS_EXPIRED", "The Kerberos ticket has expired. Run kinit"),
     ("InvalidToken", "The delegation token has expired or was cancelled. Submit the job again"),
     ("(?i)failed to load.*gssapi|libgssapi", "Kerberos needs libgssapi_krb5.so.2, which is not installed"),
-    ("GSS_S_NO_CRED|No Kerberos credentials", f"There is no Kerberos ticket, and no token for this cluster. {_KINIT}"),
-    ("SIMPLE authentication is not enabled", "HDFS wants Kerberos, which is not turned on {origin}"),
-    ("NoSASLMechanism", f"There is no Kerberos ticket, and no token for this cluster. {_KINIT}"),
+    ("GSS_S_NO_CRED|NoSASLMechanism", "There is no Kerberos ticket, and no token for this cluster. Run kinit"),
+    (WANTS_KERBEROS, "HDFS wants Kerberos, which is not turned on {origin}. Check HADOOP_CONF_DIR"),
 ]
 _REFUSALS = [
     ("FileNotFoundException", errno.ENOENT),
