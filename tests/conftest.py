@@ -8,6 +8,7 @@ import uuid
 
 import pytest
 
+from support.runs import User
 from yarn_bootstrap.minicluster import MiniCluster, Options
 
 SETTINGS = {
@@ -73,3 +74,12 @@ def secure_hadoop(_secure_cluster):
     """A Kerberos cluster and a ticket for its `.user`, selected in os.environ for one test. For slow tests."""
     with selected(_secure_cluster):
         yield _secure_cluster
+
+
+@pytest.fixture
+def user(tmp_path, monkeypatch):
+    """Runs the command in an empty folder, with a list of runs of its own."""
+    monkeypatch.setenv("YARN_BOOTSTRAP_HOME", str(tmp_path / "state"))
+    user = User(tmp_path)
+    yield user
+    user.close()

@@ -20,13 +20,14 @@ from yarn_bootstrap.launch import standalone
 from yarn_bootstrap.launch.meeting import Berth
 from yarn_bootstrap.launch.paths import qualify_flag
 from yarn_bootstrap.storage import plugin
+from yarn_bootstrap.training import request_ids, watch
 from yarn_bootstrap.training import server as servers
 from yarn_bootstrap.training import session as sessions
-from yarn_bootstrap.training import watch
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.waiting import wait_for
 
 plugin.register()
+request_ids.make_unique()
 
 
 class YarnBootstrap:

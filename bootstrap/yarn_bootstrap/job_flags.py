@@ -51,7 +51,12 @@ def training_flags(*, batch_size: int, learning_rate: float, train_steps: int | 
         (flags.DEFINE_integer, "epochs", "Train on each record this many times.", {"lower_bound": 1}),
         (flags.DEFINE_float, "checkpoint_secs", "Seconds between checkpoints.", {"lower_bound": 0.1}),
         (flags.DEFINE_integer, "keep_checkpoints", "How many checkpoints stay.", {"lower_bound": 1}),
-        (flags.DEFINE_integer, "seed", "Seeds the shuffling.", {"lower_bound": 0}),
+        (
+            flags.DEFINE_integer,
+            "seed",
+            "Seeds the shuffling, and whatever else the job seeds with it.",
+            {"lower_bound": 0},
+        ),
         (flags.DEFINE_string, "eval_data", "The test data, if --data_dir has no test part.", {}),
         (flags.DEFINE_bool, "skip_bad_records", "Count damaged records and go on, in place of failing.", {}),
         (flags.DEFINE_bool, "reset_data_position", "Resume the model, but start the data afresh.", {}),

@@ -38,7 +38,7 @@ class Progress:
         count = "{n_fmt}/{total_fmt}" if self._total else "{n_fmt}"
         line = tqdm.format_meter(
             min(self._done, self._total or self._done),
-            self._total,
+            self._total or 0,
             time.monotonic() - self._started,
             prefix=self._title,
             unit=self._unit,

@@ -4,7 +4,7 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import FLAGS, Evaluation, YarnBootstrap, open_mnist, training_flags
 
-training_flags(batch_size=100, learning_rate=0.01, train_steps=6000)
+training_flags(batch_size=100, learning_rate=0.01, train_steps=5000)
 
 
 def dense(name: str, inputs: tf.Tensor, units: int) -> tf.Tensor:
@@ -16,6 +16,7 @@ def dense(name: str, inputs: tf.Tensor, units: int) -> tf.Tensor:
 
 class Ymnist(YarnBootstrap):
     def worker_do(self, server: tf.train.Server, cluster_spec: tf.train.ClusterSpec, task_id: int) -> None:
+        tf.set_random_seed(FLAGS.seed)
         train, test = open_mnist(FLAGS.data_dir)  # for data of your own: open_data(FLAGS.data_dir)
         batch = train.shuffle_batch(FLAGS.batch_size)
 

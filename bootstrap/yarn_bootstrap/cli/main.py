@@ -33,7 +33,8 @@ TAKE_A_JOB = ("run", "submit", "master")
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}\n  See: {self.prog} --help")
+        misplaced = message.startswith("unrecognized") and self.prog.split()[-1] in TAKE_A_JOB
+        raise UsageError(f"{message}\n  {'The flags of the job go after `--`. ' * misplaced}See: {self.prog} --help")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from typing import Any
 
 from yarn_bootstrap.cli import options
 from yarn_bootstrap.cli.output import emit
@@ -18,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
             status = found.status()
         emit(args, status, display.details(status))
         return 0
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"id": entry.id, "name": entry.name, "state": runs.Run(entry).quick_state(), "started": entry.started}
         for entry in registry.entries()
     ]

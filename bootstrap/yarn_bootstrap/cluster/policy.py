@@ -293,11 +293,12 @@ class Policy:
         enough = everyone or (CHIEF in self._done and (self._helper or self._min_workers is not None))
         if enough and not any(seat.at_work for seat in workers) and not self._doubted():
             self._ending = (SUCCEEDED, self._now)
-        elif self._stop_since is not None and not self._doubted():
-            if not any(self._is_finishing(seat, self._stop_since) for seat in workers):
-                if any(seat.phase == Phase.RUNNING for seat in workers if seat.slot == CHIEF):
-                    self.tally.note(causes.unsaved(self._helper, self._limits.stop_timeout))
-                self.outcome = STOPPED
+        elif self._stop_since is None or self._doubted():
+            return
+        elif not any(self._is_finishing(seat, self._stop_since) for seat in workers):
+            if any(seat.phase == Phase.RUNNING for seat in workers if seat.slot == CHIEF):
+                self.tally.note(causes.unsaved(self._helper, self._limits.stop_timeout))
+            self.outcome = STOPPED
 
     def _doubted(self) -> bool:
         return any(seat.phase == Phase.FAILED for seat in self.seats.values())

@@ -41,8 +41,8 @@ class OwnTask:
     def listen(self, seconds: float) -> None:
         deadline, phase = time.monotonic() + seconds, self.state.phase
         while select.select([self._line], [], [], max(0, deadline - time.monotonic()))[0]:
-            told = link.receive(self._line) or {}
-            self.state = TaskState(**told | {"incarnation": self._orders.incarnation, "stacks": self._stacks})
+            self.state = TaskState(**link.receive(self._line) or {})
+            self.state.incarnation, self.state.stacks = self._orders.incarnation, self._stacks
             if self.state.phase != phase:
                 deadline = 0
 
@@ -110,7 +110,7 @@ class ForkedTask:
             self._sockets.remove(self._line)
             return
         self._alive_at = time.monotonic()
-        self._told = TaskState(**told | {"stacks": self.state.stacks})
+        self._told = dataclasses.replace(TaskState(**told), stacks=self.state.stacks)
         # It has not succeeded until it has exited: code after `start()` may still raise.
         ended = self._told.phase in (Phase.DONE, Phase.LEFT)
         self.state = dataclasses.replace(self._told, phase=Phase.RUNNING if ended else self._told.phase)

@@ -107,7 +107,7 @@ class _Stage:
     def for_queue(self) -> list[np.ndarray]:
         """Returns no rows rather than wait long, so that the runner can see its session end."""
         if not self._staged.acquire(timeout=0.1):
-            return [np.empty(0, np.int32), *(np.empty((0, *f.shape), f.dtype) for f in self._queued.values())]
+            return [np.empty(0, np.int32), *(np.empty((0, *f.fixed_shape), f.dtype) for f in self._queued.values())]
         batch = self._to_queue.popleft()
         return [np.arange(_rows(batch), dtype=np.int32), *(batch[name] for name in self._queued)]
 

@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import gc
 import os
 import runpy
 import socket
@@ -15,7 +16,7 @@ from yarn_bootstrap.cluster import failure, link, rpc, zygote
 from yarn_bootstrap.cluster.messages import Briefing, Phase
 from yarn_bootstrap.cluster.tasks import DUMP_SIGNAL
 from yarn_bootstrap.errors import JobError
-from yarn_bootstrap.training import quiet
+from yarn_bootstrap.training import quiet, request_ids
 
 
 def _preload() -> None:
@@ -27,6 +28,7 @@ def _preload() -> None:
     from yarn_bootstrap.storage import plugin
 
     plugin.register()
+    request_ids.make_unique()
 
 
 def _run_job(briefing: Briefing) -> None:
@@ -80,4 +82,5 @@ if __name__ == "__main__":
         _preload()
     except Exception:  # noqa: BLE001 (each task meets it again, and reports it)
         traceback.print_exc()
+    gc.freeze()  # or the collector would walk, and so copy, all of TensorFlow in every fork
     zygote.serve(socket.socket(fileno=int(sys.argv[1])), _run_task)
