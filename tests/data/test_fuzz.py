@@ -59,11 +59,12 @@ def test_damaged_tfrecords(tmp_path, monkeypatch, codec, seeds):
         monkeypatch.setattr(splits, "MAX_WALKED_BYTES", 0)
         monkeypatch.setattr(splits, "MIN_SEARCHED_SPLIT_BYTES", 1)
         monkeypatch.setattr(tfrecord, "LOOK_AHEAD_BYTES", 400)
-    decoy, noticed = framed([example(id=-1, pad=b"")]), 0
+    # Without the tail, damage to a header and the loss of just the 4 checksum bytes would make these true records.
+    decoys, noticed = framed([example(id=-1, pad=b"")] * 3) + b"a tail of some length", 0
     for seed in seeds:
         rng = random.Random(seed)
         rows = [
-            (i, rng.choice([rng.randbytes(rng.randrange(90)), bytes(50), decoy * 3])) for i in range(rng.randint(3, 40))
+            (i, rng.choice([rng.randbytes(rng.randrange(90)), bytes(50), decoys])) for i in range(rng.randint(3, 40))
         ]
         data = framed(example(id=i, pad=pad) for i, pad in rows)
         if codec in ("snappy", "lz4"):

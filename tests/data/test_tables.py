@@ -92,7 +92,7 @@ def test_a_damaged_row_group_is_skipped_and_all_its_rows_are_counted(tmp_path):
         tmp_path / "a", {"pad": pads}, row_group_size=100, write_page_checksum=True, write_statistics=False
     )
     write(path, Path(path).read_bytes().replace(pads[150], bytes(20)))
-    with pytest.raises(DataError, match=r"record 101 \(byte [\d,]+, where row group 2 starts\)"):
+    with pytest.raises(DataError, match=r"record 101 \(byte [\d,]+ or so, where row group 2 starts\)"):
         read_lists(path)
     assert [(c.rows, c.skipped, c.end) for c in open_reader(path, skip_bad=True).read(0)] == [
         (100, 0, 100),

@@ -72,14 +72,13 @@ def _row_groups(source: Source, file: Any, split: Split, names: list[str], wante
         group, done = file.metadata.row_group(index), 0
         if group.num_rows <= 0:
             continue
-        chunks = [group.column(column) for column in range(group.num_columns)]
-        offset = min((chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks), default=0)
-        size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
-        place = functools.partial(Place, offset=offset, note=f", where row group {index + 1:,} starts")
+        # The exact offset is in group.column(0), but that aborts the process if the footer is damaged.
+        offset, size = index * source.size // file.num_row_groups, group.total_byte_size
+        place = functools.partial(Place, offset=offset, note=f" or so, where row group {index + 1:,} starts")
         try:
             if size > MAX_RECORD_BYTES * group.num_rows:
                 raise Unreadable(f"Rows take {size // group.num_rows:,} bytes, and the limit is {MAX_RECORD_BYTES:,}.")
-            rows = _rows_at_once(group.num_rows, size)
+            rows = _rows_at_once(group.num_rows, 4 * size)  # dictionaries and runs make it look small
             with _decoding(source, "The Parquet row group"):
                 for batch in file.iter_batches(rows, [index], names, use_threads=False):
                     batch.validate(full=True)

@@ -32,7 +32,7 @@ def fit(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.nd
         column[counts <= 0] = feature.filler()
     else:
         for row in np.flatnonzero(counts <= 0).tolist():
-            bad.setdefault(row, f"Feature {name!r} is missing, and has no default.")
+            bad.setdefault(row, f"Feature {name!r} is missing. Declare it with a default, or skip bad records.")
     return column
 
 
