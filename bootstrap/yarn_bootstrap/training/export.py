@@ -1,0 +1,181 @@
+"""Writing the trained model as a SavedModel that needs nothing but TensorFlow."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.cluster import link
+from yarn_bootstrap.data import writing
+from yarn_bootstrap.data.features import BYTES, Feature
+from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.training import versions
+from yarn_bootstrap.training.serving_graph import REF_VARIABLES, ServingGraph
+
+SHARD_BYTES = 64 << 20  # of values that are copied at once, unless one variable is larger
+
+
+class _Value(NamedTuple):
+    """A variable of the export, and where its value comes from."""
+
+    key: str
+    dtype: tf.DType
+    shape: tf.TensorShape
+    saved_as: tuple[str, str] = ("", "")  # its name and slice in the checkpoint
+    unsaved: tf.Variable | None = None  # a local variable, which only the session has
+
+
+class Export:
+    """A model whose `serving_default` signature gives `outputs`, from the features of `batch` that they depend on.
+
+    Making one raises JobError if the outputs depend on something that cannot be served, such as a `py_func`.
+    """
+
+    def __init__(self, batch: Mapping[str, tf.Tensor], /, **outputs: tf.Tensor) -> None:
+        if not outputs:
+            raise JobError("an Export needs an output, as in Export(batch, logits=logits)")
+        self._outputs = {name: tf.convert_to_tensor(output) for name, output in outputs.items()}
+        self._part = ServingGraph(batch, self._outputs)
+        graph = next(iter(self._outputs.values())).graph
+        self._values = {op.name: _value_of(op, graph) for op in self._part.variables}
+
+    def write(
+        self, session: tf.Session, checkpoint_prefix: str, export_dir: str, features: Mapping[str, Feature] = {}
+    ) -> str:
+        """Add a version with the checkpoint's values to `export_dir`, whole or not at all, and return its URI.
+
+        A run exports a checkpoint only once, however often its chief restarts. `features` gives `predict` the defaults.
+        """
+        own = link.find_current()
+        origin = {"run": own and own.briefing.run_id, "checkpoint": checkpoint_prefix}
+        storage.makedirs(export_dir)
+        for newest in list(versions.numbered(export_dir).values())[-1:] if own else ():
+            if origin.items() <= versions.about(newest).items():
+                return newest
+        defaults = {name: _plain(features[name]) for name in self._part.features if name in features}
+        about = {"version": versions.ABOUT_VERSION, **origin, "defaults": defaults}
+        with writing.staging(export_dir) as stage:
+            self._build(session, checkpoint_prefix, stage)
+            storage.write_bytes(storage.join(stage, versions.ABOUT), json.dumps(about).encode())
+            if own:
+                own.ask("confirm")
+            return versions.publish(stage, export_dir)
+
+    def _build(self, session: tf.Session, checkpoint: str, folder: str) -> None:
+        """Every variable becomes a resource variable: two loaded models would share a reference variable."""
+        part, values, made = self._part, list(self._values.values()), {}
+
+        def make(value: _Value) -> tf.Variable:
+            start = tf.placeholder(value.dtype, value.shape)
+            made[value.key] = tf.Variable(start, name=value.key, shape=value.shape, use_resource=True)
+            return made[value.key]
+
+        with tf.Graph().as_default() as graph:
+            inputs = {name: _placeholder(name, tensor) for name, tensor in part.features.items()}
+            given = {tensor.name: inputs[name] for name, tensor in part.features.items()}
+            for op in part.variables:
+                variable = make(self._values[op.name])
+                given[op.outputs[0].name] = variable.value() if op.type in REF_VARIABLES else variable.handle
+            scope = graph.unique_name("model", mark_as_used=False)
+            tf.import_graph_def(part.graph_def, {part.inlets[n]: tensor for n, tensor in given.items()}, name=scope)
+
+            def copy_of(element: Any) -> Any:
+                known = element.name in given
+                return given[element.name] if known else graph.as_graph_element(f"{scope}/{element.name}")
+
+            initializers = list(map(copy_of, part.initializers))
+            for table in part.mutable_tables:
+                values += [_Value(spec.name, spec.dtype, tf.TensorShape(None), (spec.name, "")) for spec in table.specs]
+                keys, entries = map(make, values[-2:])
+                handle = copy_of(table.op.resource_handle)
+                initializers.append(tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=entries))
+            outputs = {name: tf.identity(copy_of(tensor), _node_name(name)) for name, tensor in self._outputs.items()}
+            builder = tf.saved_model.Builder(folder)
+            builder.add_meta_graph_and_variables(
+                session,
+                [tf.saved_model.SERVING],
+                {"serving_default": tf.saved_model.predict_signature_def(inputs, outputs)},
+                assets_collection=list(map(copy_of, part.assets)),
+                main_op=tf.group(initializers) if initializers else None,
+                strip_default_attrs=True,
+                saver=_Copier(made, values, checkpoint),
+            )
+            builder.save()
+
+
+class _Copier(tf.train.Saver):
+    """Saves by copying from a checkpoint, a shard at a time, so that the chief need never hold the whole model."""
+
+    def __init__(self, variables: Mapping[str, tf.Variable], values: Sequence[_Value], checkpoint: str) -> None:
+        super().__init__(dict(variables), allow_empty=True)
+        self._values, self._checkpoint = values, checkpoint
+
+    def save(self, session: tf.Session, prefix: str, **_: Any) -> None:
+        shards = {f"{prefix}_temp/part-{index}": shard for index, shard in enumerate(_shards(self._values))}
+        for name, shard in shards.items():
+            with tf.Session(graph=tf.Graph()) as own:
+                keys, tensors = [value.key for value in shard], [self._read(session, value) for value in shard]
+                own.run(
+                    tf.raw_ops.SaveV2(
+                        prefix=name, tensor_names=keys, shape_and_slices=[""] * len(keys), tensors=tensors
+                    )
+                )
+        if shards:
+            with tf.Session(graph=tf.Graph()) as own:
+                own.run(tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=list(shards), destination_prefix=prefix))
+
+    def _read(self, session: tf.Session, value: _Value) -> tf.Tensor:
+        if value.unsaved is not None:
+            return tf.constant(session.run(value.unsaved), value.dtype)
+        name, piece = value.saved_as
+        return tf.raw_ops.RestoreV2(
+            prefix=self._checkpoint, tensor_names=[name], shape_and_slices=[piece], dtypes=[value.dtype]
+        )[0]
+
+
+def _shards(values: Sequence[_Value]) -> list[list[_Value]]:
+    shards: list[list[_Value]] = []
+    room = -math.inf
+    for value in values:
+        size = (value.shape.num_elements() or 0) * value.dtype.size
+        if size > room:
+            shards, room = [*shards, []], SHARD_BYTES
+        shards[-1].append(value)
+        room -= size
+    return shards
+
+
+def _value_of(op: tf.Operation, graph: tf.Graph) -> _Value:
+    for collection in (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES):
+        for variable in graph.get_collection(collection):
+            if variable.op is op:
+                value = _Value(op.name, variable.dtype.base_dtype, variable.shape, (op.name, ""))
+                if collection == tf.GraphKeys.LOCAL_VARIABLES:
+                    return value._replace(unsaved=variable)
+                piece = variable._save_slice_info  # a partition is saved as a slice of the whole
+                return value._replace(saved_as=(piece.full_name, piece.spec)) if piece else value
+    raise JobError(f"cannot export: the variable {op.name} is in no collection, so nothing sets or saves it")
+
+
+def _node_name(name: str) -> str:
+    return re.sub(r"^[^A-Za-z0-9]+|[^A-Za-z0-9_]", "", name) or "unnamed"
+
+
+def _placeholder(name: str, tensor: tf.Tensor) -> tf.Tensor:
+    shape = [None, *tensor.shape.as_list()[1:]] if tensor.shape.rank else tensor.shape
+    return tf.placeholder(tensor.dtype, shape, _node_name(name))
+
+
+def _plain(feature: Feature) -> Any:
+    """A default as JSON holds it, with a character for each byte."""
+    if feature.default is None:
+        return None
+    filler = feature.filler() if np.ndim(feature.default) else feature.filler().flat[0:1].reshape(())
+    if feature.dtype == BYTES:
+        filler = np.vectorize(lambda data: data.decode("latin-1"), [object])(filler)
+    return filler.tolist()
