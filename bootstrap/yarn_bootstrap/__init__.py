@@ -12,17 +12,21 @@ if TYPE_CHECKING:
     from yarn_bootstrap.data.features import Feature
     from yarn_bootstrap.job import YarnBootstrap
     from yarn_bootstrap.job_flags import FLAGS, training_flags
+    from yarn_bootstrap.map_fun import start_map_fun
     from yarn_bootstrap.training.evaluation import Evaluation
+    from yarn_bootstrap.training.export import Export
 
 __all__ = [
     "FLAGS",
     "Dataset",
     "Evaluation",
+    "Export",
     "Feature",
     "ReadOptions",
     "YarnBootstrap",
     "open_data",
     "open_mnist",
+    "start_map_fun",
     "training_flags",
 ]
 
@@ -30,11 +34,13 @@ _HOMES = {
     "FLAGS": "job_flags",
     "Dataset": "data.dataset",
     "Evaluation": "training.evaluation",
+    "Export": "training.export",
     "Feature": "data.features",
     "ReadOptions": "data.blocks",
     "YarnBootstrap": "job",
     "open_data": "data.dataset",
     "open_mnist": "data.dataset",
+    "start_map_fun": "map_fun",
     "training_flags": "job_flags",
 }
 

@@ -12,19 +12,19 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import job_flags
 from yarn_bootstrap.cluster import failure, link
-from yarn_bootstrap.cluster.messages import PS, WORKER, Phase
+from yarn_bootstrap.cluster.messages import EVALUATOR, PS, WORKER, Phase
 from yarn_bootstrap.data import feed
-from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job_flags import FLAGS
 from yarn_bootstrap.launch import standalone
 from yarn_bootstrap.launch.meeting import Berth
 from yarn_bootstrap.launch.paths import qualify_flag
 from yarn_bootstrap.storage import plugin
-from yarn_bootstrap.training import request_ids, watch
+from yarn_bootstrap.training import request_ids, updates, watch
 from yarn_bootstrap.training import server as servers
 from yarn_bootstrap.training import session as sessions
 from yarn_bootstrap.training.evaluation import Evaluation
-from yarn_bootstrap.waiting import wait_for
+from yarn_bootstrap.training.export import Export
 
 plugin.register()
 request_ids.make_unique()
@@ -34,7 +34,10 @@ class YarnBootstrap:
     """Subclass it, write `worker_do`, and call `start()` under `if __name__ == "__main__"`."""
 
     def worker_do(self, server: Any, cluster_spec: tf.train.ClusterSpec, task_id: int) -> None:
-        """Build the graph and train. Runs in graph mode under the replica device setter; worker 0 is the chief."""
+        """Build the graph and train. Runs in graph mode under the replica device setter; worker 0 is the chief.
+
+        An evaluator, if the run has one, builds the same graph, with a `task_id` of -1.
+        """
         raise JobError(f"{type(self).__name__} defines no worker_do")
 
     def ps_do(self, server: Any, cluster_spec: tf.train.ClusterSpec, task_id: int) -> None:
@@ -54,6 +57,7 @@ class YarnBootstrap:
         *,
         loss: tf.Tensor | None = None,
         evaluation: Evaluation | None = None,
+        export: Export | None = None,
         last_step: int | None = None,
         hooks: Sequence[tf.train.SessionRunHook] = (),
         config: tf.ConfigProto | None = None,
@@ -61,10 +65,26 @@ class YarnBootstrap:
         """A MonitoredTrainingSession that resumes from `--ckp_dir` and saves there, with the data position.
 
         It stops at `last_step` (by default `--train_steps`) or when the data ends. The chief then waits for the other
-        workers, saves, and runs `evaluation`. If the run is stopped, the code after the `with` block does not run.
+        workers, saves, runs `evaluation`, and writes `export` to `--export_dir`. If the run is stopped, the code after
+        the `with` block does not run. In an evaluator the block does not run either: it measures checkpoints instead.
         """
         last_step = job_flags.setting("train_steps", last_step)
-        return sessions.training_session(link.current(), server.target, loss, evaluation, last_step, hooks, config)
+        return sessions.training_session(
+            link.current(), server.target, loss, evaluation, export, last_step, hooks, config
+        )
+
+    def minimize(self, optimizer: tf.train.Optimizer, loss: tf.Tensor) -> tf.Operation:
+        """`optimizer.minimize` on the global step, in the way that `--update` asks. `loss` is a mean over the batch."""
+        step = tf.train.get_or_create_global_step()
+        pairs = [pair for pair in optimizer.compute_gradients(loss) if pair[0] is not None]
+        if not pairs:
+            raise JobError("the loss depends on no trainable variable")
+        gradients, variables = zip(*pairs, strict=True)
+
+        def apply(applied: list[Any]) -> tf.Operation:
+            return optimizer.apply_gradients(zip(applied, variables, strict=True), step)
+
+        return updates.train_op(link.current(), gradients, variables, apply)
 
     def report(self, **metrics: float) -> None:
         """Add numbers to the run's result."""
@@ -75,37 +95,46 @@ class YarnBootstrap:
         """Marks long work that takes no training step, so that it does not count as a stall."""
         return sessions.busy(link.current())
 
+    def _graph(self) -> AbstractContextManager[object]:
+        """The context that the job's own code runs in."""
+        tf.disable_v2_behavior()
+        return contextlib.nullcontext()
+
     def _take_part(self, own: link.Link, berth: Berth) -> None:
         _stop_on_sigterm(own)
         _settle_paths(own)
-        tf.disable_v2_behavior()
         with contextlib.nullcontext(berth.port) if berth.port else servers.reserved_port() as port:
-            own.update(phase=Phase.WAITING, port=port, ckp_dir=FLAGS.ckp_dir)
-            cluster = wait_for("this task's peers", lambda: own.cluster, own.briefing.peers_timeout, every=0.02)
+            cluster = own.await_peers(port, FLAGS.ckp_dir)
             berth.vacate()
             _publish_flags(own, cluster)
-            server = servers.NoServer() if berth.alone else servers.Server(cluster, own.role, own.index)
+            alone = berth.alone or own.role == EVALUATOR
+            server = servers.NoServer() if alone else servers.Server(cluster, own.role, own.index)
             self._server = server  # TensorFlow cannot stop a server, so this one must not be collected
             own.update(phase=Phase.RUNNING)
             try:
                 with _exit_as_return():
                     (self._serve if own.role == PS else self._work)(own, server, servers.cluster_spec(cluster))
-            except sessions.Leaving:
-                own.update(phase=Phase.LEFT)
+            except sessions.Leaving as leaving:
+                own.update(phase=leaving.phase)
                 raise SystemExit(0) from None
         if own.state.phase == Phase.FAILED:  # on another thread, or caught by the job
             failure.halt(own, JobError(own.state.message))
         own.update(phase=Phase.DONE, busy=False)
 
     def _work(self, own: link.Link, server: Any, spec: tf.train.ClusterSpec) -> None:
-        watch.install(own, server.target)
-        with tf.device(servers.device_setter(spec, own.index)):
-            self.worker_do(server, spec, own.index)
+        def check_own_session() -> None:
+            job_flags.refuse("it does not train under `self.session`", *sessions.FLAGS_OF_SESSION)
+            if own.role == EVALUATOR:
+                raise UsageError("--evaluator needs a job that trains under `self.session`, with an evaluation")
+
+        watch.install(own, server.target, check_own_session)
+        with self._graph(), tf.device(servers.device_setter(spec, own.index) if server else None):
+            self.worker_do(server, spec, own.index if own.role == WORKER else -1)
         for each in feed.FEEDS:
             each.close()
 
     def _serve(self, own: link.Link, server: Any, spec: tf.train.ClusterSpec) -> None:
-        with _exit_as_return():
+        with self._graph(), _exit_as_return():
             self.ps_do(server, spec, own.index)
         while not (own.orders.finish or own.closed):  # for as long as the run lives
             time.sleep(0.05)
@@ -134,10 +163,13 @@ def _settle_paths(own: link.Link) -> None:
     for name in ("ckp_dir", "data_dir"):
         if FLAGS[name].value is not None:
             FLAGS[name].value = qualify_flag(name, FLAGS[name].value, own.briefing.on_cluster)
+    if (export_dir := job_flags.setting("export_dir")) is not None:
+        FLAGS.export_dir = qualify_flag("export_dir", export_dir, own.briefing.on_cluster)
 
 
 def _publish_flags(own: link.Link, cluster: dict[str, list[str]]) -> None:
     """Old code reads its place in the cluster from these."""
     hosts = {f"{role}_hosts": ",".join(filter(None, cluster[role])) for role in (PS, WORKER)}
-    for name, text in ({"job_name": own.role, "task_index": str(own.index)} | hosts).items():
+    place = {} if own.role == EVALUATOR else {"job_name": own.role, "task_index": str(own.index)}
+    for name, text in (place | hosts).items():
         FLAGS[name].value = FLAGS[name].parser.parse(text)

@@ -14,12 +14,17 @@ FLAGS = flags.FLAGS
 _TRAINING_DEFAULTS: dict[str, Any] = {
     "train_steps": None,
     "epochs": None,
-    "checkpoint_secs": 60.0,
+    "checkpoint_secs": None,
     "keep_checkpoints": 5,
     "seed": 0,
     "eval_data": None,
     "skip_bad_records": False,
     "reset_data_position": False,
+    "update": "async",
+    "replicas_to_aggregate": None,
+    "export_dir": None,
+    "early_stop": None,
+    "best_metric": None,
 }
 _has_training_flags = False
 
@@ -38,7 +43,11 @@ _define(flags.DEFINE_string, "ps_hosts", "", "HOST:PORT of each ps, with commas 
 _define(flags.DEFINE_string, "worker_hosts", "", "HOST:PORT of each worker, with commas between.")
 
 
-def training_flags(*, batch_size: int, learning_rate: float, train_steps: int | None = None) -> None:
+def _define_update(name: str, default: str, text: str, **checks: Any) -> None:
+    flags.DEFINE_enum(name, default, ["async", "sync"], text, **checks)
+
+
+def training_flags(*, batch_size: int, learning_rate: float | None, train_steps: int | None = None) -> None:
     """Define the flags that the shipped jobs share, with these defaults. Sessions and inputs then follow them."""
     global _has_training_flags
     _has_training_flags = True
@@ -49,7 +58,12 @@ def training_flags(*, batch_size: int, learning_rate: float, train_steps: int | 
         (flags.DEFINE_float, "learning_rate", "The optimizer's rate.", {"lower_bound": 0}),
         (flags.DEFINE_integer, "train_steps", "The global step to reach.", {"lower_bound": 1}),
         (flags.DEFINE_integer, "epochs", "Train on each record this many times.", {"lower_bound": 1}),
-        (flags.DEFINE_float, "checkpoint_secs", "Seconds between checkpoints.", {"lower_bound": 0.1}),
+        (
+            flags.DEFINE_float,
+            "checkpoint_secs",
+            "Seconds between checkpoints. By default 10, or more if slow.",
+            {"lower_bound": 0.1},
+        ),
         (flags.DEFINE_integer, "keep_checkpoints", "How many checkpoints stay.", {"lower_bound": 1}),
         (
             flags.DEFINE_integer,
@@ -60,6 +74,11 @@ def training_flags(*, batch_size: int, learning_rate: float, train_steps: int | 
         (flags.DEFINE_string, "eval_data", "The test data, if --data_dir has no test part.", {}),
         (flags.DEFINE_bool, "skip_bad_records", "Count damaged records and go on, in place of failing.", {}),
         (flags.DEFINE_bool, "reset_data_position", "Resume the model, but start the data afresh.", {}),
+        (_define_update, "update", "Apply each worker's gradients at once, or the mean of all workers'.", {}),
+        (flags.DEFINE_integer, "replicas_to_aggregate", "Gradients in a sync step; the rest drop.", {"lower_bound": 1}),
+        (flags.DEFINE_string, "export_dir", "Where a new version of the SavedModel goes.", {}),
+        (flags.DEFINE_integer, "early_stop", "Stop after so many evaluations with no new best.", {"lower_bound": 1}),
+        (flags.DEFINE_string, "best_metric", "What the evaluator judges by. By default its first metric.", {}),
     ):
         _define(define, name, defaults[name], text, **checks)
 
@@ -68,11 +87,14 @@ def setting(name: str, given: Any = None) -> Any:
     """A helper's argument if it was given, else the training flag of that name, else that flag's default."""
     if given is not None:
         return given
-    if not _has_training_flags:
-        return _TRAINING_DEFAULTS[name]
-    if name == "train_steps" and FLAGS.epochs and FLAGS[name].using_default_value:
-        return None
-    return FLAGS[name].value
+    return FLAGS[name].value if _has_training_flags else _TRAINING_DEFAULTS[name]
+
+
+def refuse(why: str, *names: str) -> None:
+    """Raise UsageError if one of these training flags of ours is set, since this job would ignore it."""
+    for name in names:
+        if setting(name) != _TRAINING_DEFAULTS[name] and FLAGS[name].allow_override:
+            raise UsageError(f"this job cannot honour --{name}: {why}")
 
 
 def _with_underscores(arg: str) -> str:
@@ -101,6 +123,8 @@ def parse(unused_args: Sequence[str] | None) -> None:
         raise UsageError(f"the job has no flag --{error.flagname}.{hint}") from None
     except flags.Error as error:
         raise UsageError(str(error)) from None
+    if setting("epochs") and FLAGS["train_steps"].using_default_value:
+        FLAGS["train_steps"].value = None
 
 
 def _not_yet_parsed(args: Sequence[str]) -> list[str]:

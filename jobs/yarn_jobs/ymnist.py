@@ -2,7 +2,7 @@
 
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap import FLAGS, Evaluation, YarnBootstrap, open_mnist, training_flags
+from yarn_bootstrap import FLAGS, Evaluation, Export, YarnBootstrap, open_mnist, training_flags
 
 training_flags(batch_size=100, learning_rate=0.01, train_steps=5000)
 
@@ -26,12 +26,13 @@ class Ymnist(YarnBootstrap):
         logits = dense("logits", hidden, 10)
 
         loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=batch["label"], logits=logits))
-        optimizer = tf.train.GradientDescentOptimizer(FLAGS.learning_rate)
-        train_op = optimizer.minimize(loss, tf.train.get_or_create_global_step())
-        evaluation = Evaluation(test, batch, test_accuracy=tf.equal(tf.argmax(logits, 1), batch["label"]))
+        train_op = self.minimize(tf.train.GradientDescentOptimizer(FLAGS.learning_rate), loss)
+        classes = tf.argmax(logits, 1)
+        evaluation = Evaluation(test, batch, test_accuracy=tf.equal(classes, batch["label"]))
+        export = Export(batch, classes=classes, probabilities=tf.nn.softmax(logits))
 
-        # A MonitoredTrainingSession: it resumes from --ckp_dir, saves there, and evaluates at the end.
-        with self.session(server, loss=loss, evaluation=evaluation) as session:
+        # A MonitoredTrainingSession: it resumes from --ckp_dir, saves there, and at the end evaluates and exports.
+        with self.session(server, loss=loss, evaluation=evaluation, export=export) as session:
             while not session.should_stop():
                 session.run(train_op)
 

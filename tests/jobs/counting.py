@@ -43,7 +43,7 @@ class Counting(YarnBootstrap):
         with tf.control_dependencies(updates):
             loss = weight + 0 * tf.cast(size, tf.float32)
             optimizer = tf.train.MomentumOptimizer(0.0, 1.0, use_locking=True)
-            train_op = optimizer.minimize(loss, tf.train.get_or_create_global_step())
+            train_op = self.minimize(optimizer, loss)
         pause = float(FLAGS.step_secs[min(task_id, len(FLAGS.step_secs) - 1)])
         evaluation = Evaluation(test, batch, test_mean_id=tf.cast(ids, tf.float32))
         with self.session(server, loss=loss, evaluation=evaluation) as session:

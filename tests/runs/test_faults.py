@@ -105,7 +105,7 @@ def agent_of(run, role, index):
 def test_a_replaced_chief_that_wakes_does_no_harm(user, job):
     run = user.launch("run", COUNTING, "--heartbeat-timeout=6", "--", *job, "--checkpoint_secs=1")
     run.training()
-    # As on a frozen node, nobody is left who could end the old task: its zygote stands still until it has been replaced.
+    # As on a frozen node, nobody is left who could end the old task: its zygote stands still too.
     old = run.task("worker", 0)["pid"]
     zygote = parent_of(old)
     os.kill(zygote, signal.SIGSTOP)

@@ -124,7 +124,8 @@ import importlib.resources, numpy, random, tensorflow.compat.v1 as tf, yarn_boot
 class Roll(yarn_bootstrap.YarnBootstrap):
     def worker_do(self, server, cluster_spec, task_id):
         sides = int(importlib.resources.files("dice").joinpath("sides.txt").read_text())
-        rolls = [random.randrange(sides), numpy.random.randint(sides), tf.Session(server.target).run(tf.random_uniform([]))]
+        rolls = [random.randrange(sides), numpy.random.randint(sides)]
+        rolls.append(tf.Session(server.target).run(tf.random_uniform([])))
         self.report(**{f"{task_id}/{n}": roll for n, roll in enumerate(rolls)})
 Roll().start()
 """)

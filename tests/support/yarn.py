@@ -1,9 +1,14 @@
 """What the ResourceManager itself says."""
 
+import contextlib
 import json
 import urllib.request
 
+import skein
+
 from support.runs import until
+from yarn_bootstrap.cluster.application import Application
+from yarn_bootstrap.launch.driver import Driver
 
 
 def _get(cluster, path):
@@ -23,3 +28,18 @@ def applications(cluster):
 def finished(cluster, app_id, seconds=400):
     until(f"{app_id} to end", lambda: application(cluster, app_id)["finalStatus"] != "UNDEFINED", seconds, every=1)
     return application(cluster, app_id)
+
+
+@contextlib.contextmanager
+def idle_application():
+    """A real Skein master, whose `worker` containers may be asked for but wait for ever to be granted."""
+    nowhere = {"nodes": ["no-such-node"], "relax_locality": False}
+    never = skein.Service(skein.Resources(128, 1), "true", **nowhere)
+    worker = skein.Service(skein.Resources(128, 1), "true", instances=0, depends=["never"])
+    spec = skein.ApplicationSpec(services={"never": never, "worker": worker}, master=skein.Master(script="sleep 900"))
+    with Driver() as driver:
+        app_id = driver.client.submit(spec)
+        try:
+            yield Application(driver.client.connect(app_id).address, app_id)
+        finally:
+            driver.client.kill_application(app_id)

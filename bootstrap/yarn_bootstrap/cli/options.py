@@ -31,6 +31,8 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "What follows `--` goes to the job."
     parser.add_argument("job", metavar="JOB", help=f"a .py file, a module, or one of: {', '.join(shipped_jobs())}")
     parser.add_argument("--min-workers", type=count, metavar="N", help="start with this many, and grow (default: all)")
+    parser.add_argument("--plain", action="store_true", help="JOB is a script that starts its own server")
+    parser.add_argument("--chief", action="store_true", help="with --plain: one more task, TF_CONFIG's `chief`")
     limits = parser.add_argument_group("limits")
     for field in dataclasses.fields(Limits):
         flag, text = "--" + field.name.replace("_", "-"), f"{field.metadata['help']} (default: {field.default})"
@@ -41,19 +43,21 @@ def add_job(parser: argparse.ArgumentParser) -> None:
 
 def supervisor_settings(args: argparse.Namespace) -> dict[str, Any]:
     limits = Limits(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)})
-    return {"min_workers": args.min_workers, "limits": limits}
+    return {"min_workers": args.min_workers, "limits": limits, "plain": args.plain, "chief": args.chief}
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
     add_job(parser)
     parser.add_argument("--workers", type=count, default=2, metavar="N", help="default: 2")
     parser.add_argument("--ps", type=count, default=1, metavar="N", help="parameter servers (default: 1)")
+    parser.add_argument("--evaluator", action="store_true", help="one more task, which measures each checkpoint")
     parser.add_argument("--name", default="", help="by which other commands find the run (default: the job's)")
     parser.add_argument("--code", action="append", default=[], metavar="DIR|WHEEL", help="more packages; repeatable")
 
 
 def request(args: argparse.Namespace) -> Request:
-    return Request(resolve_job(args.job), args.job_args, args.name, args.workers, args.ps, **supervisor_settings(args))
+    job, workers, settings = resolve_job(args.job), args.workers + args.chief, supervisor_settings(args)
+    return Request(job, args.job_args, args.name, workers, args.ps, evaluator=args.evaluator, **settings)
 
 
 def add_run(parser: argparse.ArgumentParser, **how: Any) -> None:

@@ -26,7 +26,7 @@ class Application(skein.ApplicationClient):
     def _call(self, method: str, req: Any, timeout: float | None = None) -> Any:
         try:
             return super()._call(method, req, timeout or CALL_SECONDS)
-        except (skein.ConnectionError, skein.TimeoutError, skein.ApplicationError) as error:
+        except (ConnectionError, TimeoutError, skein.ApplicationError) as error:
             raise rpc.Unreachable(f"the application master at {self.address} does not answer: {error}") from error
         except ValueError as error:
             raise ClusterError(f"the application master refused a request: {error}") from error
@@ -47,7 +47,9 @@ def own_container() -> tuple[str, str]:
     container = os.environ.get("SKEIN_CONTAINER_ID", "")
     role = role_of(container.rpartition("_")[0])
     if role not in ROLES:
-        raise UsageError(f"a task must run in a Skein service named ps or worker, not in {container or 'the master'}")
+        raise UsageError(
+            f"a task must run in a Skein service named ps, worker or evaluator, not in {container or 'the master'}"
+        )
     return container, role
 
 

@@ -30,10 +30,10 @@ def silence(seconds: float) -> str:
     return f"no heartbeat for {seconds:g} s: its node is lost, frozen or cut off"
 
 
-def effect(everyone: bool, is_ps: bool) -> str:
+def effect(everyone: bool, unavoidable: bool) -> str:
     if not everyone:
         return "it starts again, and nothing is rolled back"
-    reason = "" if is_ps else " (a chief rejoins only through `self.session`, and with a ps)"
+    reason = "" if unavoidable else " (a chief rejoins only through `self.session`, and with a ps)"
     return f"all tasks start again and fall back to the last checkpoint{reason}"
 
 
@@ -80,6 +80,10 @@ def not_granted(
 
 def no_address(who: str, seconds: float) -> str:
     return f"{who} has no address {seconds:g} s after it started (--startup-timeout)."
+
+
+def no_report(seconds: float) -> str:
+    return f"it has not reported {seconds:g} s after it was granted (--startup-timeout)"
 
 
 def stall(has_moved: bool, step: int | None, seconds: float) -> str:

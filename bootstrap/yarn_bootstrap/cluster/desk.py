@@ -1,13 +1,15 @@
-"""The supervisor's service to running tasks: it shares out the data, and turns away tasks that were replaced.
+"""The supervisor's service to tasks: it shares out the data, keeps steps in time, and turns away replaced tasks.
 
 These calls are too frequent, and their answers too urgent, to be polled through the store.
 """
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from yarn_bootstrap.cluster.ledger import Lease, Ledger, Mark
+from yarn_bootstrap.cluster.messages import EVALUATOR, WORKER
+from yarn_bootstrap.cluster.rounds import Rounds
 from yarn_bootstrap.errors import JobError, Replaced, UsageError
 
 _CALLS = (
@@ -22,16 +24,25 @@ _CALLS = (
     "is_closed",
     "leave",
     "close",
+    "set_idle",
+    "arrive",
+    "await_round",
+    "applied",
+    "saved",
+    "newest_checkpoint",
+    "is_evaluated",
 )
+POLL_SECONDS = 1  # that a call waits at the barrier
 
 
 class Desk:
     """A call names its caller's incarnation first, and raises Replaced unless that task is still wanted."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._live: Collection[int] = ()
         self._workers: Collection[int] = ()
+        self._evaluators: Collection[int] = ()
         self.files: dict[str, Any] = {}  # fixed for the whole run
         self._generation = 0
         self._reset()
@@ -39,16 +50,20 @@ class Desk:
     def _reset(self) -> None:
         self._ledgers: dict[int, Ledger] = {}
         self._left: set[int] = set()
+        self._rounds = Rounds()
+        self._newest = "", False
         self._begun = self._closed = False
 
-    def update(self, generation: int, live: Collection[int], workers: Collection[int]) -> None:
-        """Follow the supervisor. A new generation has lost the variables, so it forgets the position too."""
+    def update(self, generation: int, live: Mapping[int, str]) -> None:
+        """`live` has the wanted tasks' roles. A new generation has lost the variables, so it forgets the position."""
         with self._lock:
             if generation != self._generation:
                 self._reset()
             for gone in set(self._live).difference(live):
                 self.leave(gone)
-            self._generation, self._live, self._workers = generation, live, workers
+            self._generation, self._live = generation, live
+            self._workers = {task for task, role in live.items() if role == WORKER}
+            self._evaluators = {task for task, role in live.items() if role == EVALUATOR}
 
     def fraction(self) -> float | None:
         with self._lock:
@@ -121,8 +136,39 @@ class Desk:
         self._left.add(caller)
         for ledger in self._ledgers.values():
             ledger.release(caller)
+        self._lock.notify_all()
 
     def close(self, caller: int) -> bool:
         """End the training for all, if no worker is still at it."""
         self._closed = self._closed or self._left.issuperset(self._workers)
         return self._closed
+
+    def set_idle(self, caller: int) -> None:
+        self._rounds.idle.add(caller)
+        self._lock.notify_all()
+
+    def arrive(self, caller: int, began_in: int | None, rows: int, quorum: int | None) -> dict[str, Any] | None:
+        self._rounds.arrive(caller, began_in, rows, bool(quorum and quorum < len(self._workers)))
+        return self.await_round(caller, quorum)
+
+    def await_round(self, caller: int, quorum: int | None) -> dict[str, Any] | None:
+        def news() -> dict[str, Any] | None:
+            present = set(self._workers) - self._left
+            return self._rounds.poll(caller, present, quorum) if caller in present else None
+
+        return self._lock.wait_for(news, POLL_SECONDS)
+
+    def applied(self, caller: int, step: int, quorum: int | None) -> dict[str, Any] | None:
+        self._rounds.applied(step)
+        self._lock.notify_all()
+        return self.await_round(caller, quorum)
+
+    def saved(self, caller: int, prefix: str, last: bool) -> None:
+        self._newest = prefix, last
+
+    def newest_checkpoint(self, caller: int) -> tuple[str, bool]:
+        return self._newest
+
+    def is_evaluated(self, caller: int) -> bool:
+        """Whether the evaluator is through with the last checkpoint, or there is none to wait for."""
+        return self._left.issuperset(self._evaluators)

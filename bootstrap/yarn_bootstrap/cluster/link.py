@@ -12,6 +12,7 @@ from typing import Any
 from yarn_bootstrap.cluster import rpc
 from yarn_bootstrap.cluster.messages import Briefing, Orders, Phase, TaskState
 from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.waiting import wait_for
 
 PULSE_SECONDS = 0.25
 MESSAGE_BYTES = 200_000  # about the most that a datagram socket carries
@@ -76,6 +77,11 @@ class Link:
                 send(self._line, self.state)
             except (BrokenPipeError, ConnectionResetError):
                 self.closed = True  # the agent has gone, and whoever started it deals with this process
+
+    def await_peers(self, port: int, ckp_dir: str) -> dict[str, list[str]]:
+        """Publish this task's port, and return every task's address."""
+        self.update(phase=Phase.WAITING, port=port, ckp_dir=ckp_dir)
+        return wait_for("this task's peers", lambda: self.cluster, self.briefing.peers_timeout, every=0.02)
 
     def note(self, text: str) -> None:
         """Tell the user something that belongs in the run's result."""

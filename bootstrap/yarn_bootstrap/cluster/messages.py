@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-PS, WORKER = "ps", "worker"
-ROLES = (PS, WORKER)
+PS, WORKER, EVALUATOR = "ps", "worker", "evaluator"
+SERVER_ROLES = (PS, WORKER)  # those in a ClusterSpec
+ROLES = (*SERVER_ROLES, EVALUATOR)
 
 BRIEFING_KEY = "briefing"
 STATUS_KEY = "status"
@@ -63,6 +64,9 @@ class Briefing:
     desk: str  # address
     heartbeat_timeout: float
     peers_timeout: float  # a backstop: the supervisor's own deadlines come first, and name who is missing
+    evaluator: bool = False
+    plain: bool = False  # the job starts its own server
+    chief: bool = False  # worker 0 is the `chief` of a plain job's TF_CONFIG
 
 
 @dataclass
@@ -79,6 +83,7 @@ class TaskState:
     failed_at: float = 0.0
     stacks: str = ""
     wants_stop: bool = False
+    enough: bool = False  # the evaluator finds that more training does not help
 
     helper: bool = False  # uses our session, so it can rejoin, save when stopped and tell when it is busy
     busy: bool = False  # at work that takes no steps
@@ -89,8 +94,10 @@ class TaskState:
     loss: float | None = None
     examples: int = 0
     skipped: int = 0
+    dropped: int = 0  # batches that came too late for their synchronous step
     seconds: float = 0.0  # spent training
     checkpoint: str = ""
+    export_dir: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -113,6 +120,7 @@ class Orders:
     cluster: dict[str, list[str]] | None = None  # only while the task waits for it; "" marks an empty slot
     finish: bool = False  # a worker leaves after the step in hand; a ps leaves now
     dump_stacks: bool = False
+    enough: bool = False  # as if the last step were reached
     exit_code: int | None = None  # the container is dismissed
     reason: str = ""
 

@@ -5,7 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from yarn_bootstrap.cluster import causes
-from yarn_bootstrap.cluster.messages import PS, ROLES, WORKER, Container, Fault, Limits, Orders, Phase, Report
+from yarn_bootstrap.cluster.messages import (
+    EVALUATOR,
+    PS,
+    ROLES,
+    SERVER_ROLES,
+    WORKER,
+    Container,
+    Fault,
+    Limits,
+    Orders,
+    Phase,
+    Report,
+)
 from yarn_bootstrap.cluster.seats import CHIEF, Restart, Seat, Slot, Tally
 from yarn_bootstrap.errors import STOPPED_EXIT_CODE, ClusterError, JobError, UsageError
 
@@ -53,24 +65,26 @@ class Policy:
         sizes: Mapping[str, Sequence[int]] | None = None,
         recover: bool = True,
         start_hint: str = "",
+        plain: bool = False,
+        chief: bool = False,
     ) -> None:
-        self.wanted = dict(counts)
+        self.wanted = dict.fromkeys(ROLES, 0) | dict(counts)
         self.seats: dict[str, Seat] = {}
         self.tally = Tally()
-        self.scalable = recover and counts[PS] > 0
+        self.scalable = recover and counts[PS] > 0 and not plain
         self.generation = 0
         self.outcome: Outcome | None = None
         self.has_started = False
         self.granted = dict.fromkeys(ROLES, 0)
         self._limits, self._min_workers, self._recover, self._start_hint = limits, min_workers, recover, start_hint
-        self._sizes = sizes or {}
+        self._sizes, self._plain, self._chief = sizes or {}, plain, chief
         self._size = dict.fromkeys(ROLES, 0)
         self._incarnation = 0
         self.gone: set[str] = set()  # containers to be ended, if they still live
         self._granted_at: dict[str, float] = {}
         self._addresses: dict[Slot, str] = {}  # the last known, so that a restart leaves no gap in a ClusterSpec
         self._done: set[Slot] = set()
-        self._released = self._helper = False
+        self._released = self._helper = self._enough = False
         self._spent = self._storage_faults = 0
         self._failed_starts = dict.fromkeys(ROLES, 0)
         self._short_since: float | None = None
@@ -97,8 +111,9 @@ class Policy:
         self._actions.orders = {container: self._orders(seat) for container, seat in self.seats.items()}
         return self._actions
 
-    def live(self, *roles: str) -> set[int]:
-        return {seat.incarnation for role in roles for seat in self._role(role) if seat.at_work}
+    def live(self) -> dict[int, str]:
+        """The role of each incarnation that is wanted."""
+        return {seat.incarnation: seat.report.role for seat in self.seats.values() if seat.at_work}
 
     def fail(self, error: str, exit_code: int) -> None:
         """The first cause stands."""
@@ -136,9 +151,10 @@ class Policy:
         seat.report = report
         if not seat.incarnation or report.incarnation != seat.incarnation:
             return
-        if self.tally.add(report, self._now):
+        if self.tally.add(report, self._now, steps=not self._plain and report.role != EVALUATOR):
             self._moved_at, self._has_moved = self._now, True
         self._helper |= report.helper
+        self._enough |= report.enough
         if report.port:
             self._addresses[seat.slot] = f"{report.host}:{report.port}"
         if report.phase == Phase.DONE and not seat.is_ps and seat.leaving_since is None:
@@ -198,9 +214,10 @@ class Policy:
             self.fail(causes.failure(first), error.exit_code)
 
     def _ps_cleared(self, failed: Seat) -> bool:
-        """An error is the job's own only if every ps has been heard from since."""
+        """An error is the job's own only if every ps, or in a plain job every task, has been heard from since."""
         if failed.doubt is None:
-            serving = [seat for seat in self._role(PS) if seat is not failed and seat.phase == Phase.RUNNING]
+            peers = self.seats.values() if self._plain else self._role(PS)
+            serving = [seat for seat in peers if seat is not failed and seat.phase == Phase.RUNNING]
             failed.doubt = {seat.container.id: seat.report.beat + 2 for seat in serving}
         return all(ps in self.seats and self.seats[ps].report.beat >= beat for ps, beat in failed.doubt.items())
 
@@ -225,13 +242,13 @@ class Policy:
             return
         chief_at_work = seat.slot == CHIEF and seat.phase in (Phase.RUNNING, Phase.FAILED)
         chief_holds_state = chief_at_work and not (self._helper and self.wanted[PS])
-        everyone = self._released and (seat.is_ps or chief_holds_state)
+        everyone = self._released and (seat.is_ps or chief_holds_state or self._plain)
         if self._stop_since is not None:
             if seat.is_ps or seat.slot == CHIEF:
                 self.tally.note(f"{seat} was lost while the run stopped, so the last checkpoint may be older: {cause}")
                 self.outcome = STOPPED
         elif seat.leaving_since is None:
-            effect = causes.effect(everyone, seat.is_ps)
+            effect = causes.effect(everyone, seat.is_ps or self._plain)
             waits_for = None if everyone or seat.is_ps else seat.slot
             self.tally.restarts.append(Restart(str(seat), cause, effect, since, waits_for, self._incarnation))
         for affected in [seat, *self.seats.values()] if everyone else [seat]:
@@ -277,7 +294,8 @@ class Policy:
 
     def _lacking(self, present: set[Slot]) -> dict[str, int]:
         """How many of each role training cannot do without. Once it has begun, that is the ps and the chief."""
-        needed = 1 if self.has_started else min(self._min_workers or self.wanted[WORKER], self.wanted[WORKER])
+        needed = min(self._min_workers or self.wanted[WORKER], self.wanted[WORKER])
+        needed = 1 if self.has_started and not self._plain else needed
         workers = {slot for slot in present if slot[0] == WORKER}
         lacking = {
             PS: sum((PS, index) not in present for index in range(self.wanted[PS])),
@@ -290,8 +308,10 @@ class Policy:
     def _check_end(self) -> None:
         workers = self._role(WORKER)
         everyone = all((WORKER, index) in self._done for index in range(self.wanted[WORKER]))
-        enough = everyone or (CHIEF in self._done and (self._helper or self._min_workers is not None))
-        if enough and not any(seat.at_work for seat in workers) and not self._doubted():
+        enough = everyone or (CHIEF in self._done and (self._helper or self._chief or self._min_workers is not None))
+        # The workers of a plain job with a chief are servers, which never end.
+        awaited = [] if self._chief else [*workers, *self._role(EVALUATOR)]
+        if enough and not any(seat.at_work for seat in awaited) and not self._doubted():
             self._ending = (SUCCEEDED, self._now)
         elif self._stop_since is None or self._doubted():
             return
@@ -307,8 +327,8 @@ class Policy:
         limits, now = self._limits, self._now
         unseated = [c for c in containers if c.id not in self.gone and c.id not in self.seats]
         lacking = self._lacking({seat.slot for seat in self.seats.values()} | self._done)
-        if self._done and not any(seat.at_work for seat in self._role(WORKER)):
-            lacking[WORKER] = self.wanted[WORKER] - len(self._done)
+        if CHIEF in self._done and not any(seat.at_work for seat in self._role(WORKER)):
+            lacking[WORKER] = sum((WORKER, index) not in self._done for index in range(self.wanted[WORKER]))
         if not lacking or self._short_since is None:
             self._short_since = now if lacking else None
         elif now - self._short_since > limits.allocation_timeout:
@@ -316,8 +336,7 @@ class Policy:
             self.fail(error, ClusterError.exit_code)
         for container in unseated:
             if now - self._granted_at.get(container.id, now) > limits.startup_timeout:
-                who = f"a {container.role} container on {container.host}"
-                self.fail(causes.no_address(who, limits.startup_timeout), ClusterError.exit_code)
+                self._lose(container, causes.no_report(limits.startup_timeout), causes.Ending.EXITED)
         for seat in self.seats.values():
             if seat.phase == Phase.STARTING and now - seat.started_at > limits.startup_timeout:
                 error = causes.no_address(str(seat), limits.startup_timeout)
@@ -355,15 +374,15 @@ class Policy:
             finish = bool(self._ending) and not hung
         else:
             finish = self._stop_since is not None or seat.leaving_since is not None
-        return Orders(seat.incarnation, self._cluster_for(seat), finish, hung)
+        return Orders(seat.incarnation, self._cluster_for(seat), finish, hung, self._enough)
 
     def _cluster_for(self, seat: Seat) -> dict[str, list[str]] | None:
         if not self._released or seat.phase != Phase.WAITING:
             return None
-        if not seat.is_ps and any(ps.phase != Phase.RUNNING for ps in self._role(PS)):
+        if not seat.is_ps and any(ps.phase not in (Phase.RUNNING, Phase.DONE) for ps in self._role(PS)):
             return None
         cluster = {}
-        for role in ROLES:
+        for role in SERVER_ROLES:
             addresses = [self._addresses.get((role, index), "") for index in range(self.wanted[role])]
             cluster[role] = list(itertools.dropwhile(lambda address: not address, addresses[::-1]))[::-1]
         return cluster

@@ -15,6 +15,7 @@ from yarn_bootstrap import errors
 _OPTIONS = [("grpc.max_receive_message_length", 256 << 20), ("grpc.so_reuseport", 0)]
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
 _SERVICE = "yarn_bootstrap"
+_THREADS = 2100  # made as they are needed: every worker may be waiting at a barrier
 
 
 class Unreachable(errors.ClusterError):
@@ -34,7 +35,7 @@ class Server:
     """Serves `methods` at `unix:PATH` or `HOST:PORT`, where port 0 picks a free one. Only `run_id` needs no secret."""
 
     def __init__(self, address: str, methods: Mapping[str, Callable[..., Any]], secret: str = "") -> None:
-        self._server = grpc.server(ThreadPoolExecutor(4, "rpc"), options=_OPTIONS)
+        self._server = grpc.server(ThreadPoolExecutor(_THREADS, "rpc"), options=_OPTIONS)
         handlers = {
             name: grpc.unary_unary_rpc_method_handler(self._wrap(call, "" if name == "run_id" else secret))
             for name, call in methods.items()

@@ -64,6 +64,7 @@ class Tally:
     last_step: int | None = None
     loss: float | None = None
     checkpoint: str = ""
+    export_dir: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     restarts: list[Restart] = field(default_factory=list)
@@ -71,8 +72,11 @@ class Tally:
     first_moved_at: float | None = None
     _latest: dict[int, Report] = field(default_factory=dict)
 
-    def add(self, report: Report, now: float) -> bool:
-        """Take in a report of a wanted incarnation. Returns whether training moved on."""
+    def add(self, report: Report, now: float, steps: bool) -> bool:
+        """Take in a report of a wanted incarnation. Returns whether training moved on.
+
+        Without `steps`, this task cannot tell us that, and is back at work as soon as it runs.
+        """
         before = self._latest.get(report.incarnation, Report())
         self._latest[report.incarnation] = report
         if report.step is not None and report.step != before.step:
@@ -81,13 +85,14 @@ class Tally:
             self.loss = report.loss
         self.last_step = report.last_step or self.last_step
         self.checkpoint = report.checkpoint or self.checkpoint
+        self.export_dir = report.export_dir or self.export_dir
         self.metrics |= {name: value for name, value in report.metrics.items() if before.metrics.get(name) != value}
         for text in report.notes:
             self.note(text)
         moved = report.ticks > before.ticks
         if moved and self.first_moved_at is None:
             self.first_moved_at = now
-        if moved or report.phase == Phase.DONE:
+        if moved or report.phase == Phase.DONE or (not steps and report.phase == Phase.RUNNING):
             for restart in self.restarts:
                 concerned = restart.waits_for in (None, (report.role, report.index))
                 if restart.seconds is None and concerned and report.incarnation > restart.after:
@@ -105,5 +110,6 @@ class Tally:
         return {
             "examples": sum(report.examples for report in self._latest.values()),
             "skipped_records": sum(report.skipped for report in self._latest.values()),
+            "dropped_batches": sum(report.dropped for report in self._latest.values()),
             "training_seconds": max(seconds.values(), default=0),
         }

@@ -1,6 +1,5 @@
 """A run's status: the one object that `--json` prints, the store carries and the run record keeps."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +24,7 @@ def blank(run_id: str | None, **known: Any) -> Status:
         "loss": None,
         "examples": 0,
         "skipped_records": 0,
+        "dropped_batches": 0,
         "training_seconds": 0,
         "examples_per_second": None,
         "metrics": {},
@@ -41,14 +41,12 @@ def blank(run_id: str | None, **known: Any) -> Status:
     } | known
 
 
-def describe(
-    policy: Policy, facts: Mapping[str, Any], clock: float, fraction: float | None, earlier: Status | None
-) -> Status:
+def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, earlier: Status | None) -> Status:
     """`earlier` is the record left by an application master that was lost."""
     outcome, tally = policy.outcome, policy.tally
     totals = tally.totals()
     restarts = [
-        {"task": r.task, "cause": r.cause, "effect": r.effect, "time": time.time() - clock + r.at, "seconds": r.seconds}
+        {"task": r.task, "cause": r.cause, "effect": r.effect, "time": facts["started"] + r.at, "seconds": r.seconds}
         for r in tally.restarts
     ]
     notes = list(tally.notes)
@@ -72,8 +70,9 @@ def describe(
         "restart_log": restarts,
         "notes": notes,
         "checkpoint": tally.checkpoint or None,
+        "export_dir": tally.export_dir or None,
         "scalable": policy.scalable,
-        "wanted": dict(policy.wanted),
+        "wanted": {role: count for role, count in policy.wanted.items() if count},
         "granted": dict(policy.granted),
         "tasks": [_task(seat, bool(outcome)) for _, seat in sorted(tally.seats.items())],
     }

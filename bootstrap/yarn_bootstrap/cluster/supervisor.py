@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from yarn_bootstrap.cluster import messages, record, rpc
 from yarn_bootstrap.cluster.desk import Desk
-from yarn_bootstrap.cluster.messages import PS, WORKER, Briefing, Container, Orders, Report
+from yarn_bootstrap.cluster.messages import WORKER, Briefing, Container, Orders, Report
 from yarn_bootstrap.cluster.policy import Outcome, Policy, Snapshot
 from yarn_bootstrap.cluster.status import Status, describe
 from yarn_bootstrap.cluster.store import Store
@@ -51,7 +51,7 @@ class Supervisor:
 
     def status(self) -> Status:
         earlier = self._keeper.earlier if self._keeper else None
-        return describe(self._policy, self._facts, self._clock, self._desk.fraction(), earlier)
+        return describe(self._policy, self._facts, self._desk.fraction(), earlier)
 
     def run(self, ckp_dir: str | None, watch: Callable[[Status], None] | None = None) -> Status:
         """Block until the run is over, and return its last status. Without `ckp_dir`, the job is asked for it."""
@@ -62,7 +62,7 @@ class Supervisor:
             self._loop(watch)
         except (BootstrapError, OSError) as error:
             self._policy.fail(str(error), getattr(error, "exit_code", BootstrapError.exit_code))
-        self._desk.update(self._policy.generation, (), ())
+        self._desk.update(self._policy.generation, {})
         return self._close()
 
     def _take_directory(self, ckp_dir: str) -> None:
@@ -109,7 +109,7 @@ class Supervisor:
         snapshot = Snapshot(reports, containers, bool(self._keeper), "stop" in requests, requests.get("workers"))
         actions = policy.step(snapshot, self._clock)
         # Before any order goes out: a task may call the desk as soon as it has one.
-        self._desk.update(policy.generation, policy.live(PS, WORKER), policy.live(WORKER))
+        self._desk.update(policy.generation, policy.live())
         if policy.outcome:
             return
         self._send(actions.orders)

@@ -123,15 +123,15 @@ def _has(plan: Plan | None, partition: str) -> bool:
     return plan is not None and any(partition in dict(file.partition) for file in plan.files)
 
 
-def open_mnist(path: Paths | None = None) -> tuple[Dataset, Dataset | None]:
+def open_mnist(path: Paths | None = None, *, options: ReadOptions | None = None) -> tuple[Dataset, Dataset | None]:
     """Like `open_data`, for MNIST in any usual form, as `image_raw` (784 of uint8) and `label`.
 
     A `path` of None is the sample of 5,000 digits that comes with this package.
     """
     train, test = _plans(mnist.SAMPLE if path is None else path, None)
     skip_bad = setting("skip_bad_records")
-    first = Dataset(mnist.MnistReader(train, skip_bad=skip_bad))
-    return first, Dataset(mnist.MnistReader(test, skip_bad=skip_bad)) if test else None
+    first = Dataset(mnist.MnistReader(train, skip_bad=skip_bad, options=options))
+    return first, Dataset(mnist.MnistReader(test, skip_bad=skip_bad, options=options)) if test else None
 
 
 def _plans(path: Paths, eval_data: Paths | None) -> tuple[Plan, Plan | None]:

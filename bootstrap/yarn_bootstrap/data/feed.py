@@ -25,6 +25,7 @@ class Feed:
         self, link: Link, number: int, read: Callable[[int, int], Iterator[Chunk]], batch_size: int, seed: int
     ) -> None:
         self.batch_size = batch_size
+        self.rows_in_use = 0
         self.interrupted = False  # it ended because the run told it to
         self._link, self._number, self._read = link, number, read
         self._random = np.random.default_rng([seed, link.index])
@@ -37,7 +38,7 @@ class Feed:
         self._acknowledged_at = 0.0
         self._began_at: float | None = None
         self._saw_records = self._exhausted = self._stopped = False
-        self._in_use = self._stepped = False
+        self._stepped = False
 
     def take(self, wait: bool = True) -> Columns | None:
         """The next batch, or None at the end. Without `wait`: a full batch if one is at hand, or else None.
@@ -85,6 +86,7 @@ class Feed:
         if self._marks:
             self._acknowledge()
         elif not self._exhausted:
+            self._link.ask("set_idle")
             time.sleep(0.05)
         return not self._exhausted
 
@@ -102,16 +104,15 @@ class Feed:
 
     def use(self) -> None:
         """The oldest uncommitted batch goes to the job now. It asks only when it is done with the one before."""
-        self._in_use, self._stepped = True, False
+        self.rows_in_use, self._stepped = self._handed[0], False
 
     def stepped(self) -> None:
         self._stepped = True
 
     def commit(self) -> None:
         """The batch in use, if there is one, has been trained on."""
-        if self._in_use:
-            self._in_use = False
-            count = self._handed.popleft()
+        if self.rows_in_use:
+            count, self.rows_in_use = self._handed.popleft(), 0
             self._link.state.examples += count
             self._link.state.seconds = time.monotonic() - (self._began_at or 0)
             self._settle(count)

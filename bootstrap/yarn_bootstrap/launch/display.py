@@ -42,9 +42,11 @@ def summary(status: Status) -> str:
     step = "" if status["global_step"] is None else f" at step {status['global_step']:,}"
     rows = {"examples": f"{status['examples']:,}, {', '.join(_figures(status))}" if status["examples"] else None}
     rows["skipped records"] = f"{status['skipped_records']:,}" if status["skipped_records"] else None
+    rows["dropped batches"] = status["dropped_batches"]
     rows["restarts"] = status["restarts"]
     rows |= {name.replace("_", " "): f"{value:.4f}" for name, value in status["metrics"].items()}
     rows["checkpoints"] = status["ckp_dir"]
+    rows["export"] = status["export_dir"]
     lines = [f"  {name}: {value}" for name, value in rows.items() if value]
     return "\n".join([f"{status['name'] or 'run'} ({status['id']}): {status['state']}{step}", *lines])
 

@@ -21,9 +21,9 @@ class _Client(skein.Client):
     def _call(self, method: str, req: Any, timeout: float | None = None) -> Any:
         try:
             return super()._call(method, req, timeout or CALL_SECONDS)
-        except skein.TimeoutError as error:
+        except TimeoutError as error:
             raise ClusterError(f"YARN's ResourceManager gave no answer to `{method}` in {CALL_SECONDS} s") from error
-        except (skein.ConnectionError, skein.DriverError) as error:
+        except (ConnectionError, skein.DriverError) as error:
             raise ClusterError(f"YARN refused or failed `{method}`: {str(error).partition(chr(9))[0]}") from error
         except ValueError as error:
             raise UsageError(str(error)) from error

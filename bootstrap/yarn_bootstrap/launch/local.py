@@ -16,7 +16,7 @@ from yarn_bootstrap import storage
 from yarn_bootstrap.cluster import messages, rpc
 from yarn_bootstrap.cluster.desk import Desk
 from yarn_bootstrap.cluster.messages import Container
-from yarn_bootstrap.cluster.policy import STOPPED, Policy
+from yarn_bootstrap.cluster.policy import STOPPED
 from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.cluster.store import MemoryStore
 from yarn_bootstrap.cluster.supervisor import Supervisor
@@ -115,7 +115,7 @@ def run(request: Request, code: Sequence[str], interrupts: Interrupts) -> Status
 
         default_dir = storage.qualify(f"{RUNS_FOLDER}/{entry.id}", on_cluster=False)
         briefing = request.briefing(entry.id, default_dir, False, entry.address)
-        policy = Policy(request.counts, request.limits, request.min_workers, start_hint=f"\n  Its log is in {logs}")
+        policy = request.policy(start_hint=f"\n  Its log is in {logs}")
         display = stack.enter_context(Display())
         display.say(f"{entry.name} runs on this machine as {entry.id}")
         names: dict[str, str] = {}

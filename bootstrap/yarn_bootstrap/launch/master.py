@@ -8,8 +8,7 @@ from yarn_bootstrap import storage
 from yarn_bootstrap.cluster import rpc
 from yarn_bootstrap.cluster.application import Application, SkeinContainers, SkeinStore, own_host
 from yarn_bootstrap.cluster.desk import Desk
-from yarn_bootstrap.cluster.messages import WORKER
-from yarn_bootstrap.cluster.policy import Policy
+from yarn_bootstrap.cluster.messages import EVALUATOR, PS, WORKER
 from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.cluster.supervisor import Supervisor
 from yarn_bootstrap.errors import UsageError
@@ -30,7 +29,9 @@ def supervise(job: str, args: list[str], **settings: Any) -> int:
         if name.partition(".")[0] in containers.counts and (service.max_restarts or not service.allow_failures):
             raise UsageError(f"the service {name} needs `allow_failures: true` and no `max_restarts`: we restart it")
     counts = containers.counts
-    request = Request(job, args, containers.spec.name, counts[WORKER], counts["ps"], **settings)
+    request = Request(
+        job, args, containers.spec.name, counts[WORKER], counts[PS], evaluator=counts[EVALUATOR] > 0, **settings
+    )
     check_job(job)
     paths.check_data(args, on_cluster=True)
 
@@ -39,7 +40,7 @@ def supervise(job: str, args: list[str], **settings: Any) -> int:
     default_dir = storage.qualify(f"{RUNS_FOLDER}/{app.id}", on_cluster=True)
     briefing = request.briefing(app.id, default_dir, True, f"{own_host()}:{server.port}")
     hint = f"\n  Does that node have {sys.executable}? See: yarn logs -applicationId {app.id}"
-    policy = Policy(counts, request.limits, request.min_workers, containers.sizes, start_hint=hint)
+    policy = request.policy(sizes=containers.sizes, start_hint=hint)
     supervisor = Supervisor(briefing, request.title, policy, SkeinStore(app), containers, desk)
     with display.Display() as log:
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from yarn_bootstrap.cluster import messages, rpc
 from yarn_bootstrap.cluster.desk import Desk
-from yarn_bootstrap.cluster.messages import PS, ROLES, WORKER, Container, Limits
+from yarn_bootstrap.cluster.messages import PS, SERVER_ROLES, WORKER, Container, Limits
 from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.cluster.store import MemoryStore, RemoteStore, Store, claim_slot
 from yarn_bootstrap.cluster.supervisor import Containers
@@ -76,9 +76,9 @@ def _given_place() -> tuple[Hosts, str, int] | None:
     elif not typed and ("SKEIN_CONTAINER_ID" in os.environ or not (values["job_name"] and values["worker_hosts"])):
         return None
     values |= typed
-    hosts = {role: _addresses(values[f"{role}_hosts"]) for role in ROLES}
+    hosts = {role: _addresses(values[f"{role}_hosts"]) for role in SERVER_ROLES}
     role, index = values["job_name"], str(values["task_index"] or 0)
-    if role not in ROLES or not hosts[WORKER]:
+    if role not in SERVER_ROLES or not hosts[WORKER]:
         raise UsageError(
             f"a task that is started by hand needs --worker_hosts, and --job_name ps or worker, not {role!r}"
         )

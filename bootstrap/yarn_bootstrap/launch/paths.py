@@ -10,7 +10,7 @@ from yarn_bootstrap.errors import UsageError
 def qualify_flag(name: str, value: str, on_cluster: bool) -> str:
     if not value.strip():
         raise UsageError(f"--{name} is empty. Is a variable in the command unset?")
-    paths = [value] if name == "ckp_dir" else split_list(value)
+    paths = split_list(value) if name in ("data_dir", "eval_data") else [value]
     return ",".join(storage.qualify(path, on_cluster) for path in paths)
 
 

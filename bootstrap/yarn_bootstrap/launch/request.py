@@ -8,9 +8,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yarn_jobs
-from yarn_bootstrap.cluster.messages import PS, WORKER, Briefing, Limits
+from yarn_bootstrap.cluster.messages import EVALUATOR, PS, WORKER, Briefing, Limits
+from yarn_bootstrap.cluster.policy import Policy
 from yarn_bootstrap.errors import JobError, UsageError
 
 MAX_TASKS = 2000  # their reports are read in one reply, which Skein limits to 4 MiB
@@ -27,20 +29,29 @@ class Request:
     ps: int = 1
     min_workers: int | None = None
     limits: Limits = field(default_factory=Limits)
+    evaluator: bool = False
+    plain: bool = False
+    chief: bool = False  # one of the `workers` is the chief of a plain job
 
     def __post_init__(self) -> None:
         if self.workers < 1 or self.ps < 0 or self.workers + self.ps > MAX_TASKS:
-            raise UsageError(f"a run has at least 1 worker and at most {MAX_TASKS:,} tasks, not {self.counts}")
+            raise UsageError(
+                f"a run has at least 1 worker and at most {MAX_TASKS:,} tasks, not {self.workers} and {self.ps} ps"
+            )
         if self.min_workers is not None and not 1 <= self.min_workers <= self.workers:
             raise UsageError(f"--min-workers is from 1 to --workers ({self.workers}), not {self.min_workers}")
         if sum(len(arg.encode(errors="replace")) + 1 for arg in self.args) > MAX_ARGUMENT_BYTES:
             raise UsageError(f"the job's arguments are over {MAX_ARGUMENT_BYTES >> 10} KiB. Put them in a file.")
+        if self.chief and not self.plain:
+            raise UsageError("--chief is for --plain. In any other job, worker 0 is the chief.")
+        if self.plain and (self.evaluator or self.min_workers):
+            raise UsageError("a --plain job has a fixed set of tasks, and takes neither --evaluator nor --min-workers")
         if len(self.name) > 200 or not self.name.isprintable():
             raise UsageError("--name is at most 200 printable characters")
 
     @property
     def counts(self) -> dict[str, int]:
-        return {PS: self.ps, WORKER: self.workers}
+        return {PS: self.ps, WORKER: self.workers, EVALUATOR: int(self.evaluator)}
 
     @property
     def title(self) -> str:
@@ -49,8 +60,21 @@ class Request:
     def briefing(self, run_id: str, ckp_dir: str, on_cluster: bool, desk: str) -> Briefing:
         peers_timeout = 2 * (self.limits.allocation_timeout + self.limits.startup_timeout)
         return Briefing(
-            run_id, self.job, self.args, ckp_dir, on_cluster, desk, self.limits.heartbeat_timeout, peers_timeout
+            run_id,
+            self.job,
+            self.args,
+            ckp_dir,
+            on_cluster,
+            desk,
+            self.limits.heartbeat_timeout,
+            peers_timeout,
+            self.evaluator,
+            self.plain,
+            self.chief,
         )
+
+    def policy(self, **how: Any) -> Policy:
+        return Policy(self.counts, self.limits, self.min_workers, plain=self.plain, chief=self.chief, **how)
 
 
 def shipped_jobs() -> list[str]:

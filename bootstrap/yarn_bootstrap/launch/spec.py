@@ -81,11 +81,14 @@ def build(request: Request, placement: Placement, environment: Environment, code
 def _supervisor_flags(request: Request) -> list[str]:
     defaults = dataclasses.asdict(Limits()) | {"min_workers": None}
     values = dataclasses.asdict(request.limits) | {"min_workers": request.min_workers}
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value != defaults[name]]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value != defaults[name]]
+    return flags + [f"--{name}" for name in ("plain", "chief") if getattr(request, name)]
 
 
 def _file_systems(request: Request) -> list[str]:
     """Those that need a delegation token, beside the default one."""
-    named = [paths.path_flag(request.args, name, True) or "" for name in ("ckp_dir", "data_dir", "eval_data")]
+    named = [
+        paths.path_flag(request.args, name, True) or "" for name in ("ckp_dir", "data_dir", "eval_data", "export_dir")
+    ]
     roots = {"/".join(uri.split("/")[:3]) for uri in ",".join(named).split(",") if uri.startswith("hdfs://")}
     return sorted(roots - {hadoop_conf.default_fs().rstrip("/")})

@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from yarn_bootstrap import job_flags, storage
 from yarn_bootstrap.cluster import agent, failure, link, rpc
 from yarn_bootstrap.cluster.messages import Orders, Phase, Report
-from yarn_bootstrap.cluster.policy import Policy
 from yarn_bootstrap.cluster.supervisor import Supervisor
 from yarn_bootstrap.cluster.tasks import OwnTask
 from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, BootstrapError, ClusterError
@@ -78,9 +77,14 @@ class _Standalone:
 
     def _supervise(self, lead: Lead, ckp_dir: str, on_cluster: bool) -> None:
         try:
-            request = Request(sys.argv[0], workers=lead.counts["worker"], ps=lead.counts["ps"])
+            request = Request(
+                sys.argv[0],
+                workers=lead.counts["worker"],
+                ps=lead.counts["ps"],
+                evaluator=bool(lead.counts.get("evaluator")),
+            )
             briefing = request.briefing(lead.run_id, ckp_dir, on_cluster, lead.address)
-            policy = Policy(lead.counts, request.limits, recover=False)
+            policy = request.policy(recover=False)
             supervisor = Supervisor(briefing, request.title, policy, self._meeting.store, lead.containers, lead.desk)
             with display.Display() as progress:
                 status = supervisor.run(None, lambda now: progress.show(now) if now["state"] != "pending" else None)

@@ -74,6 +74,15 @@ def follow(run: Run, interrupts: Interrupts, allocation_timeout: float, detach: 
 
     With `detach`, return as soon as its master answers, so that later commands know where that is.
     """
+    try:
+        return _follow(run, interrupts, allocation_timeout, detach)
+    except Exception:
+        if run.entry.state in record.LIVE_STATES:
+            print(f"{run.entry.id} may still run. To end it: yarn-bootstrap stop {run.entry.id}", file=sys.stderr)
+        raise
+
+
+def _follow(run: Run, interrupts: Interrupts, allocation_timeout: float, detach: bool) -> Status:
     began = answered_at = time.monotonic()
     with Display() as display:
         while True:
@@ -88,8 +97,7 @@ def follow(run: Run, interrupts: Interrupts, allocation_timeout: float, detach: 
                 answered_at = time.monotonic()
             except ClusterError as error:
                 if interrupts.count > 1 or time.monotonic() - answered_at > OUTAGE_SECONDS:
-                    hint = f"{run.entry.id} may still run. To end it: yarn-bootstrap stop {run.entry.id}"
-                    raise ClusterError(f"{error}\n  {hint}") from error
+                    raise
                 display.say_once(f"{error}; trying again")
                 time.sleep(POLL_SECONDS)
                 continue
@@ -100,6 +108,7 @@ def follow(run: Run, interrupts: Interrupts, allocation_timeout: float, detach: 
                 return status
             if not (status["wanted"] or run.entry.address) and time.monotonic() - began > allocation_timeout:
                 run.kill()
+                run.entry.update(state="failed")
                 raise ClusterError(
                     f"YARN did not start the master of {run.entry.id} in {allocation_timeout:g} s"
                     " (--allocation-timeout), so it was withdrawn. The queue may be full."

@@ -31,11 +31,11 @@ def _preload() -> None:
     request_ids.make_unique()
 
 
-def _run_job(briefing: Briefing) -> None:
+def _run_job(briefing: Briefing, args: list[str]) -> None:
     import numpy
 
     numpy.random.seed()  # or every fork would draw the same numbers
-    sys.argv = [briefing.job, *briefing.args]
+    sys.argv = [briefing.job, *args]
     try:
         if briefing.job.endswith(".py"):
             # YARN makes each file a link into a folder of its own, so its siblings may be beside the link.
@@ -62,10 +62,16 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
     link.set_current(own)
     try:
         _preload()  # a no-op, unless it failed in the zygote
-        _run_job(briefing)
+        if briefing.plain:
+            from yarn_bootstrap.training import plain
+
+            with plain.place(own) as args:
+                _run_job(briefing, args)
+        else:
+            _run_job(briefing, briefing.args)
         if own.state.phase == Phase.STARTING:
             raise JobError(
-                f"{briefing.job} ended without starting a job. Its last line should be like: MyJob().start()"
+                f"{briefing.job} ended without starting a job. End it like `MyJob().start()`, or use --plain."
             )
         threading._shutdown()  # type: ignore[attr-defined]  # as the interpreter would: wait for the job's threads
         atexit._run_exitfuncs()

@@ -1,30 +1,32 @@
 """What every job gets from us, though it uses no helper: its step is reported, and a replaced task is fenced off.
 
-This wraps three public TensorFlow methods. A hook could do the same, but a job would have to ask for it.
+This wraps a few public TensorFlow methods. A hook could do the same, but a job would have to ask for it.
 """
 
 import functools
 import inspect
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.cluster import failure
 from yarn_bootstrap.cluster.link import Link
-from yarn_bootstrap.errors import ClusterError
+from yarn_bootstrap.cluster.messages import PS, WORKER
+from yarn_bootstrap.errors import ClusterError, UsageError
 
 SAMPLE_SECONDS = 0.25
 RECOVERY_WAIT_SECONDS = 0.1  # between a worker's looks at whether the chief has set the variables; 30 in TensorFlow
 
 _run, _close = tf.Session.run, tf.Session.close
-_init_manager = tf.train.SessionManager.__init__
+_init_manager, _wait_for_session = tf.train.SessionManager.__init__, tf.train.SessionManager.wait_for_session
 
 
-def install(link: Link, target: str) -> None:
-    """Watch the sessions that are opened on `target`."""
-    watch = _Watch(link)
+def install(link: Link, target: str, on_own_session: Callable[[], None]) -> None:
+    """Watch the sessions that are opened on `target`. The callback hears of a job that trains in one of its own."""
+    watch = _Watch(link, on_own_session)
 
     def ours(session: tf.Session) -> bool:
         return tf.compat.as_str(session.sess_str) == target
@@ -44,18 +46,36 @@ def install(link: Link, target: str) -> None:
             watch.open.discard(session)
         _close(session)
 
+    @functools.wraps(_wait_for_session)
+    def wait_for_session(*args: Any, **kwargs: Any) -> tf.Session:
+        require_ps(link)
+        return _wait_for_session(*args, **kwargs)
+
+    tf.Session.run, tf.Session.close, tf.train.SessionManager.wait_for_session = run, close, wait_for_session
+    shorten_recovery_wait()
+
+
+def require_ps(link: Link) -> None:
+    if link.cluster and not link.cluster[PS] and len(link.cluster[WORKER]) > 1:
+        raise UsageError("these workers share their variables through a ps, so the run needs --ps 1 or more")
+
+
+def shorten_recovery_wait() -> None:
+    """A Supervisor passes TensorFlow's default on, so that value is replaced too."""
+
     @functools.wraps(_init_manager)
     def init_manager(*args: Any, **kwargs: Any) -> None:
-        if "recovery_wait_secs" not in inspect.signature(_init_manager).bind(*args, **kwargs).arguments:
-            kwargs["recovery_wait_secs"] = RECOVERY_WAIT_SECONDS
-        _init_manager(*args, **kwargs)
+        call = inspect.signature(_init_manager).bind(*args, **kwargs)
+        if call.arguments.get("recovery_wait_secs", 30) == 30:
+            call.arguments["recovery_wait_secs"] = RECOVERY_WAIT_SECONDS
+        _init_manager(*call.args, **call.kwargs)
 
-    tf.Session.run, tf.Session.close, tf.train.SessionManager.__init__ = run, close, init_manager
+    tf.train.SessionManager.__init__ = init_manager
 
 
 class _Watch:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, on_own_session: Callable[[], None]) -> None:
+        self._link, self._on_own_session = link, on_own_session
         self._sampled_at = 0.0
         self.open: weakref.WeakSet[tf.Session] = weakref.WeakSet()
 
@@ -80,6 +100,7 @@ class _Watch:
         if variable is None:
             state.ticks += state.step is None  # a job with no step is alive while its runs end
             return
+        self._on_own_session()
         try:
             step = int(self.fenced_run(session, variable).item())
         except tf.errors.FailedPreconditionError:

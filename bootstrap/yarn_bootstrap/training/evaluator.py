@@ -1,0 +1,84 @@
+"""The evaluator's part: measure each new checkpoint while training goes on, keep the best, and say when to stop."""
+
+import time
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.cluster.link import Link
+from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.training.checkpoints import Checkpoints
+from yarn_bootstrap.training.evaluation import Evaluation
+
+POLL_SECONDS = 0.2
+_LOWER_IS_BETTER = ("loss", "error")
+
+
+def best_checkpoints(link: Link, saver: tf.train.Saver) -> Checkpoints:
+    """A copy in a folder of its own, which pruning cannot touch. In place of a data position it holds its metrics."""
+    folder = storage.join(FLAGS.ckp_dir, "best")
+    storage.makedirs(folder)
+    return Checkpoints(folder, saver, 1, lambda: link.ask("confirm"), link.note)
+
+
+def watch_checkpoints(link: Link, evaluation: Evaluation, config: tf.ConfigProto | None) -> None:
+    """Returns when the chief's last checkpoint has been measured, or the run stops."""
+    saver = tf.train.Saver(max_to_keep=None)
+    prepare = tf.group(tf.local_variables_initializer(), tf.tables_initializer())
+    best = best_checkpoints(link, saver)
+    judge = _Judge()
+    with tf.Session(config=config) as session:
+        if earlier := best.restore(session):
+            judge.is_best(earlier[1])
+        measured = ""
+        while not link.orders.finish:  # for as long as the run lives
+            prefix, last = link.ask("newest_checkpoint")
+            if prefix != measured and _load(session, saver, prefix):
+                measured = prefix
+                session.run(prepare)
+                step, metrics = int(session.run(tf.train.get_global_step())), evaluation.run(session)
+                if judge.is_best(metrics):
+                    best.save(session, step, metrics, final=False)
+                    link.state.metrics = {f"best_{name}": value for name, value in (metrics | {"step": step}).items()}
+                print(f"step {step:,}:", ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+                if judge.misses == setting("early_stop") and not last:
+                    link.note(f"stopping early: {judge.name} has not improved in {judge.misses} evaluations")
+                    link.update(enough=True)
+            elif last:
+                break
+            else:
+                time.sleep(POLL_SECONDS)
+    link.ask("leave")
+
+
+def _load(session: tf.Session, saver: tf.train.Saver, prefix: str) -> bool:
+    """False if the checkpoint was pruned meanwhile, in which case there is a newer one."""
+    try:
+        saver.restore(session, prefix)
+    except (tf.errors.NotFoundError, ValueError):
+        if storage.stat(prefix + ".commit"):
+            raise
+        return False
+    return True
+
+
+class _Judge:
+    def __init__(self) -> None:
+        self.name: str = setting("best_metric") or ""
+        self.misses = 0
+        self._best: float | None = None
+
+    def is_best(self, metrics: dict[str, Any]) -> bool:
+        if not metrics:
+            raise DataError("an evaluator needs test data: give --eval_data")
+        self.name = self.name or next(iter(metrics))
+        if self.name not in metrics:
+            raise UsageError(f"--best_metric is {self.name}, but the job measures {', '.join(metrics)}")
+        score = metrics[self.name] * (-1 if any(word in self.name for word in _LOWER_IS_BETTER) else 1)
+        if self._best is None or score > self._best:
+            self._best, self.misses = score, 0
+        else:
+            self.misses += 1
+        return not self.misses

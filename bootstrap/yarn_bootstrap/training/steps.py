@@ -1,0 +1,92 @@
+"""The hook that every worker trains under."""
+
+import math
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.cluster.link import Link
+from yarn_bootstrap.data import feed
+from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.training import updates
+
+_READS = ("Identity", "ReadVariableOp", "IsVariableInitialized", "VarIsInitializedOp")
+
+
+class Steps(tf.train.SessionRunHook):
+    """Every worker's part: report each step, and stop at the last one or when told to."""
+
+    def __init__(self, link: Link, step: tf.Variable, loss: tf.Tensor | None, last_step: int | None) -> None:
+        self._link, self.variable, self._last = link, step, last_step or math.inf
+        self._fetches = {"step": step} | ({} if loss is None else {"loss": loss})
+        self._together: updates.Synchronous | None = next(iter(tf.get_collection(updates.COLLECTION)), None)
+        self._told = self._trains = False
+        self._known: dict[int, tuple[Any, bool]] = {}
+
+    @property
+    def interrupted(self) -> bool:
+        return self._told or any(each.interrupted for each in feed.FEEDS)
+
+    def read(self, session: tf.Session) -> int:
+        self._link.state.step = int(session.run(self.variable))
+        return self._link.state.step
+
+    def reached_last(self) -> bool:
+        return (self._link.state.step or 0) >= self._last or self._link.orders.enough
+
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        self.read(session)
+        if self.reached_last():
+            self._stop_feeds()
+            coord.request_stop()
+
+    def before_run(self, context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
+        # The loss goes only with a run that trains: with any other it would use up a batch, or lack its feed.
+        self._trains = any(map(self._advances, tf.nest.flatten(context.original_args.fetches)))
+        if not self._trains:
+            return tf.train.SessionRunArgs({"step": self.variable})
+        return tf.train.SessionRunArgs(self._fetches, self._together and self._together.feeds)
+
+    def _advances(self, fetch: Any) -> bool:
+        """Whether running `fetch` writes to the global step, or is a synchronous step."""
+        if id(fetch) not in self._known:
+            element = self.variable.graph.as_graph_element(fetch) if isinstance(fetch, str) else fetch
+            seen, ahead = set(), [getattr(element, "op", element)]
+            while ahead:
+                if isinstance(op := ahead.pop(), tf.Operation) and op not in seen:
+                    seen.add(op)
+                    ahead += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+            writers = [op for op in seen if op.type not in _READS and self.variable.op in (t.op for t in op.inputs)]
+            pushes = bool(self._together and self._together.push in seen)
+            self._known[id(fetch)] = fetch, pushes or bool(writers)  # the fetch is kept, so that its id stays its own
+        return self._known[id(fetch)][1]
+
+    def after_run(self, context: tf.train.SessionRunContext, values: tf.train.SessionRunValues) -> None:
+        state, step = self._link.state, int(values.results["step"])
+        if "loss" in values.results:
+            loss = float(values.results["loss"].mean())
+            if not math.isfinite(loss):
+                raise JobError(f"the loss is {loss}. Try a lower --learning_rate, and look for bad values in the data.")
+            state.loss = loss if state.loss is None else 0.95 * state.loss + 0.05 * loss
+        if self._together and self._trains:
+            step = self._together.finish_step(context.session)
+        state.ticks += step != state.step
+        state.step = step
+        for each in feed.FEEDS if self._trains else ():
+            each.stepped()
+        if step + 1 >= self._last and not self._together:  # it may have been read before this run added to it
+            self.read(context.session)
+        self._told = self._link.orders.finish and not self.reached_last()
+        if self._told or self.reached_last():
+            self._stop_feeds()
+            context.request_stop()
+
+    def _stop_feeds(self) -> None:
+        for each in feed.FEEDS:
+            each.stop()
+
+    def end(self, session: tf.Session) -> None:
+        for each in feed.FEEDS:
+            each.close()
+        self._link.ask("leave")
+        self.read(session)

@@ -1,0 +1,129 @@
+"""How a worker's gradients reach the variables: at once (`--update async`), or averaged with the others' (`sync`)."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.cluster.link import Link
+from yarn_bootstrap.cluster.messages import PS
+from yarn_bootstrap.data import feed
+from yarn_bootstrap.errors import JobError, UsageError
+from yarn_bootstrap.job_flags import setting
+
+COLLECTION = "yarn_bootstrap_update"  # holds the graph's Synchronous, or None for any other update of ours
+
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+Apply = Callable[[list[Gradient]], tf.Operation]
+
+
+def train_op(link: Link, gradients: Sequence[Gradient], variables: Sequence[tf.Variable], apply: Apply) -> tf.Operation:
+    """The op for a job to run in each step. `apply` makes the op that applies gradients and adds 1 to the global step.
+
+    The gradients are of a mean over the batch.
+    """
+    if setting("update") != "sync":
+        if setting("replicas_to_aggregate"):
+            raise UsageError("--replicas_to_aggregate needs --update sync")
+        return apply(list(gradients))
+    if any(tf.get_collection(COLLECTION)):
+        raise JobError("--update sync takes one training op, and this job has made a second")
+    together = Synchronous(link, gradients, variables, apply) if link.cluster and link.cluster[PS] else None
+    tf.add_to_collection(COLLECTION, together)
+    return together.push if together else apply(list(gradients))
+
+
+class Synchronous:
+    """Each worker leaves its gradients on the ps under its own key. One of them then applies the mean, on the ps.
+
+    SyncReplicasOptimizer cannot weigh unequal batches, and hangs when one worker has a batch more than another.
+    """
+
+    def __init__(
+        self, link: Link, gradients: Sequence[Gradient], variables: Sequence[tf.Variable], apply: Apply
+    ) -> None:
+        self._link = link
+        self._round: int | None = None
+        self._key = tf.placeholder(tf.int64, [], name="update_sync_runs_only_under_self_session")
+        self._keys, self._weights = tf.placeholder(tf.int64, [None]), tf.placeholder(tf.float64, [None])
+        by_device = collections.defaultdict(list)
+        for number, variable in enumerate(variables):
+            by_device[variable.device].append(number)
+        means: list[Any] = [None] * len(gradients)
+        pushes, discards = [], []
+        for place, (device, numbers) in enumerate(by_device.items()):
+            with tf.device(device):
+                shelf = _Shelf(f"gradients_{place}", [gradients[number] for number in numbers])
+                pushes.append(shelf.put(self._key))
+                discards.append(shelf.remove(self._key))
+                for number, mean in zip(numbers, shelf.mean(self._keys, self._weights), strict=True):
+                    means[number] = mean
+        self.push, self._discard = tf.group(pushes), tf.group(discards)
+        self._apply = apply(means)
+        self.feeds = {self._key: link.state.incarnation}
+
+    def finish_step(self, session: tf.Session) -> int:
+        """After `push`: wait until the round has been applied, and return the global step."""
+        quorum = setting("replicas_to_aggregate")
+        rows = feed.FEEDS[0].rows_in_use if feed.FEEDS else 1
+        news = self._link.ask("arrive", self._round, rows, quorum)
+        while not news or "parts" in news:  # the supervisor bounds this wait
+            if news:
+                keys, counts = zip(*news["parts"], strict=True)
+                session.run(self._apply, {self._keys: keys, self._weights: [n / sum(counts) for n in counts]})
+                news = self._link.ask("applied", int(session.run(tf.train.get_global_step(session.graph))), quorum)
+            else:
+                news = self._link.ask("await_round", quorum)
+        session.run(self._discard, self.feeds)
+        self._round = news["round"]
+        self._link.state.dropped += not news["counted"]
+        return news["step"]
+
+
+class _Shelf:
+    """The gradients of one ps's variables, by worker. Sparse ones stay sparse."""
+
+    def __init__(self, name: str, gradients: Sequence[Gradient]) -> None:
+        self._gradients = gradients
+        self._pieces = [(g.values, g.indices) if isinstance(g, tf.IndexedSlices) else (g,) for g in gradients]
+        self._flat = tf.nest.flatten(self._pieces)
+        self._how = {"indices": tf.range(len(self._flat)), "dtypes": [t.dtype for t in self._flat], "shared_name": name}
+
+    def put(self, key: tf.Tensor) -> tf.Operation:
+        return tf.raw_ops.MapStage(key=key, values=self._flat, **self._how)
+
+    def remove(self, key: tf.Tensor) -> tf.Operation:
+        return tf.raw_ops.MapUnstage(key=key, **self._how)[0].op
+
+    def _weighted(self, key: tf.Tensor, weight: tf.Tensor) -> list[tuple[tf.Tensor, ...]]:
+        found = tf.nest.pack_sequence_as(self._pieces, tf.raw_ops.MapPeek(key=key, **self._how))
+        return [(values * tf.cast(weight, values.dtype), *rest) for values, *rest in found]
+
+    def mean(self, keys: tf.Tensor, weights: tf.Tensor) -> list[Gradient]:
+        def add(at: tf.Tensor, sums: list[tuple[tf.Tensor, ...]]) -> tuple[tf.Tensor, list[tuple[tf.Tensor, ...]]]:
+            pairs = zip(sums, self._weighted(keys[at], weights[at]), strict=True)
+            return at + 1, [
+                (a[0] + b[0],) if len(a) == 1 else (tf.concat([a[0], b[0]], 0), tf.concat([a[1], b[1]], 0))
+                for a, b in pairs
+            ]
+
+        start = tf.constant(1), self._weighted(keys[0], weights[0])
+        unknown = tf.nest.map_structure(lambda _: tf.TensorShape(None), start)
+        _, sums = tf.while_loop(lambda at, _: at < tf.size(keys), add, start, unknown, parallel_iterations=1)
+        means = []
+        for gradient, (values, *indices) in zip(self._gradients, sums, strict=True):
+            if indices:
+                values.set_shape([None, *gradient.values.shape[1:]])
+                indices[0].set_shape([None])
+                # Not the gradient's own dense_shape, which may depend on the batch and so use one up.
+                means.append(tf.IndexedSlices(values, indices[0], _constant(gradient.dense_shape)))
+            else:
+                values.set_shape(gradient.shape)
+                means.append(values)
+        return means
+
+
+def _constant(tensor: tf.Tensor | None) -> tf.Tensor | None:
+    value = None if tensor is None else tf.get_static_value(tensor)
+    return None if value is None else tf.constant(value)

@@ -1,0 +1,73 @@
+"""The run record, and the lock that it is."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.cluster import record, rpc
+from yarn_bootstrap.cluster.status import blank
+from yarn_bootstrap.errors import BootstrapError, UsageError
+
+
+@pytest.fixture(params=["local", "hdfs"])
+def folder(request, tmp_path):
+    return str(tmp_path) if request.param == "local" else request.getfixturevalue("hdfs_dir")
+
+
+def status(run_id, address="unix:/elsewhere", host="another-machine", **known):
+    return blank(run_id, supervisor={"address": address, "host": host}, **known)
+
+
+def test_of_runs_that_start_at_once_one_gets_the_directory(folder):
+    def start(number):
+        try:
+            return record.Keeper(folder, status(f"run {number}"))
+        except UsageError:
+            return None
+
+    with ThreadPoolExecutor(6) as pool:
+        assert len(list(filter(None, pool.map(start, range(6))))) == 1
+
+
+def test_the_directory_is_free_once_its_run_is_over_or_its_supervisor_gone(folder):
+    record.Keeper(folder, status("first")).close(status("first", state="failed"))
+    server = rpc.Server("127.0.0.1:0", {"run_id": lambda: "second"}, "a secret that the others lack")
+    record.Keeper(folder, status("second", f"127.0.0.1:{server.port}"))
+    with pytest.raises(UsageError, match="run second is still using"):
+        record.Keeper(folder, status("third"))
+
+    server.close()
+    record.Keeper(folder, status("third", "unix:/gone", socket.gethostname()))
+    record.Keeper(folder, status("fourth"))
+
+    assert (record.find(folder)["id"], record.find(folder, "first")["state"]) == ("fourth", "failed")
+
+
+def test_a_run_that_cannot_be_asked_keeps_the_directory_until_its_record_is_old(tmp_path, monkeypatch):
+    silent = record.Keeper(str(tmp_path), status("silent"))
+    monkeypatch.setattr(record, "STALE_SECONDS", 0)
+    record.Keeper(str(tmp_path), status("next"))
+    monkeypatch.undo()
+
+    silent.refresh(status("silent"), {})
+    silent.close(status("silent"))
+    assert silent.ousted
+
+
+def test_a_new_attempt_finds_what_the_last_one_left(folder):
+    first = record.Keeper(folder, status("app"))
+    first.refresh(status("app", examples=5), {"the data": ["its files"]})
+    first.close(status("app", examples=7))
+
+    second = record.Keeper(folder, status("app"))
+    assert (second.uri, second.earlier["examples"], second.files) == (first.uri, 7, {"the data": ["its files"]})
+
+
+@pytest.mark.parametrize(("text", "cause"), [("{", "is no run record"), (json.dumps({"version": 2}), "Upgrade")])
+def test_a_record_that_cannot_be_understood_is_named(tmp_path, text, cause):
+    storage.write_bytes(str(tmp_path / "_runs/000001.json"), text.encode())
+    with pytest.raises(BootstrapError, match=f"000001.json.*{cause}"):
+        record.find(str(tmp_path))
