@@ -43,7 +43,8 @@ def test_it_survives_lost_workers(user):
     (user.folder / "hold").unlink()
 
     model = saved(run.result().succeeded()["ckp_dir"])
-    assert model["seen"].min() == 4 and model["weight/Momentum"] == pytest.approx(model["global_step"], abs=2)
+    assert model["global_step"] >= 4000 / 20 and model["seen"].min() == 4
+    assert model["weight/Momentum"] == pytest.approx(model["global_step"], abs=2)
 
 
 def test_a_backup_is_not_waited_for_and_its_batches_are_counted(user):

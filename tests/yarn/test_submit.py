@@ -95,6 +95,7 @@ def test_a_dry_run_prints_a_spec_in_which_the_users_text_stays_text(user, hadoop
 
 def test_a_spec_with_no_master_script_trains_and_ends(user, hadoop, hdfs_dir):
     script = f"{sys.executable} classic.py --data_dir {write_data(f'{hdfs_dir}/data')} --ckp_dir {hdfs_dir}/model"
+    script += " --last_step 400"
     service = {"resources": {"memory": 1536, "vcores": 1}, "files": {"classic.py": str(CLASSIC)}, "script": script}
     (user.folder / "spec.yaml").write_text(
         json.dumps({"services": {"ps": service, "worker": service | {"instances": 2}}})

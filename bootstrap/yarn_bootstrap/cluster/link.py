@@ -1,6 +1,7 @@
 """A task's line to its agent and to the supervisor's desk."""
 
 import dataclasses
+import faulthandler
 import json
 import os
 import select
@@ -50,6 +51,7 @@ class Link:
         self.orders = Orders()
         self.cluster: dict[str, list[str]] | None = None
         self.closed = False
+        self.crash_file: int | None = None  # where the agent looks for the stack of a crash
         self._line, self._secret = line, secret
         self._desk: rpc.Client | None = None
         self._lock = threading.Lock()
@@ -80,6 +82,8 @@ class Link:
 
     def await_peers(self, port: int, ckp_dir: str) -> dict[str, list[str]]:
         """Publish this task's port, and return every task's address."""
+        if self.crash_file is not None:
+            faulthandler.enable(self.crash_file)  # again, because `tf.app.run` points it at stderr
         self.update(phase=Phase.WAITING, port=port, ckp_dir=ckp_dir)
         return wait_for("this task's peers", lambda: self.cluster, self.briefing.peers_timeout, every=0.02)
 

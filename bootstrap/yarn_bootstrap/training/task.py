@@ -58,6 +58,7 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
     briefing = Briefing(**request["briefing"])
     own = link.Link(socket.socket(fileno=line), briefing, request["secret"], *request["seat"])
     own.update(incarnation=request["incarnation"])
+    own.crash_file = dump
     own.open()
     link.set_current(own)
     try:

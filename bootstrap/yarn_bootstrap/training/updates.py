@@ -45,22 +45,24 @@ class Synchronous:
     ) -> None:
         self._link = link
         self._round: int | None = None
-        self._key = tf.placeholder(tf.int64, [], name="update_sync_runs_only_under_self_session")
-        self._keys, self._weights = tf.placeholder(tf.int64, [None]), tf.placeholder(tf.float64, [None])
         by_device = collections.defaultdict(list)
         for number, variable in enumerate(variables):
             by_device[variable.device].append(number)
         means: list[Any] = [None] * len(gradients)
         pushes, discards = [], []
-        for place, (device, numbers) in enumerate(by_device.items()):
-            with tf.device(device):
-                shelf = _Shelf(f"gradients_{place}", [gradients[number] for number in numbers])
-                pushes.append(shelf.put(self._key))
-                discards.append(shelf.remove(self._key))
-                for number, mean in zip(numbers, shelf.mean(self._keys, self._weights), strict=True):
-                    means[number] = mean
-        self.push, self._discard = tf.group(pushes), tf.group(discards)
-        self._apply = apply(means)
+        # The job's control dependencies belong to the push alone. Run again with the rest, they would use up a batch.
+        with tf.control_dependencies(None):
+            self._key = tf.placeholder(tf.int64, [], name="update_sync_runs_only_under_self_session")
+            self._keys, self._weights = tf.placeholder(tf.int64, [None]), tf.placeholder(tf.float64, [None])
+            for place, (device, numbers) in enumerate(by_device.items()):
+                with tf.device(device):
+                    shelf = _Shelf(f"gradients_{place}", [gradients[number] for number in numbers])
+                    pushes.append(shelf.put(self._key))
+                    discards.append(shelf.remove(self._key))
+                    for number, mean in zip(numbers, shelf.mean(self._keys, self._weights), strict=True):
+                        means[number] = mean
+            self._discard, self._apply = tf.group(discards), apply(means)
+        self.push = tf.group(pushes)
         self.feeds = {self._key: link.state.incarnation}
 
     def finish_step(self, session: tf.Session) -> int:
