@@ -2,12 +2,11 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
 from support.counting import CLASSIC, COUNTING, held, saved, write_data
-from support.runs import alive, children_of, parent_of, until
+from support.runs import alive, parent_of, until
 
 RECORDS, EPOCHS, BATCH = 2000, 4, 10
 IN_FLIGHT = 6 * BATCH  # what a crawling worker trains on between two acknowledgements, with room to spare
@@ -84,7 +83,7 @@ def test_a_chief_without_our_session_falls_back_to_its_checkpoint(user):
     until("a checkpoint", lambda: len(list((user.folder / "model").glob("*.index"))) > 2)
     step = saved(user.folder / "model")["global_step"]
 
-    os.kill(parent := agent_of(run, "worker", 1), signal.SIGTERM)  # as YARN preempts: this spends no budget
+    os.kill(parent := run.agent("worker", 1), signal.SIGTERM)  # as YARN preempts: this spends no budget
     run.training(restarts=1)
     assert not alive(parent)
     run.signal("worker", 0, signal.SIGKILL)
@@ -93,13 +92,6 @@ def test_a_chief_without_our_session_falls_back_to_its_checkpoint(user):
 
     run.signal("worker", 1, signal.SIGKILL)
     assert "has spent its 1 restarts" in run.result().failed(75)
-
-
-def agent_of(run, role, index):
-    container = run.task(role, index)["container"].encode()
-    return next(
-        p for p in children_of(run.process.pid) if container in Path(f"/proc/{p}/cmdline").read_bytes().split(b"\0")
-    )
 
 
 def test_a_replaced_chief_that_wakes_does_no_harm(user, job):

@@ -117,6 +117,12 @@ class Live(Started):
     def task(self, role, index):
         return next(task for task in self.status()["tasks"] if (task["role"], task["index"]) == (role, index))
 
+    def agent(self, role, index):
+        """In a local run, the process that stands for a task's container."""
+        container = self.task(role, index)["container"].encode()
+        commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in children_of(self.process.pid)}
+        return next(pid for pid, command in commands.items() if container in command.split(b"\0"))
+
     def signal(self, role, index, number):
         os.kill(pid := self.task(role, index)["pid"], number)
         return pid

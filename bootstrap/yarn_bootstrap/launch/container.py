@@ -27,19 +27,20 @@ def on_yarn() -> int:
         container, role = application.own_container()
         app = application.Application.from_current()
         store = application.SkeinStore(app)
-        return _serve(store, container, role, application.own_host(), app.secret(), zygote.revive, Path())
+        return serve(store, container, role, application.own_host(), app.secret(), zygote.revive, Path())
     finally:
         zygote.close()
 
 
 def on_this_machine(folder: Path, container: str, role: str) -> int:
     store = RemoteStore(f"unix:{folder}/supervisor")
-    return _serve(store, container, role, LOCAL_HOST, "", lambda: str(folder / "zygote"), folder)
+    return serve(store, container, role, LOCAL_HOST, "", lambda: str(folder / "zygote"), folder)
 
 
-def _serve(
+def serve(
     store: Store, container: str, role: str, host: str, secret: str, zygote: Callable[[], str], scratch: Path
 ) -> int:
+    """Hold a slot until dismissed. `zygote` returns the path of the socket at which tasks are forked."""
     index = claim_slot(store, role, container)
     briefing = agent.await_briefing(store)
     request = {"briefing": dataclasses.asdict(briefing), "secret": secret, "seat": [role, index, host]}

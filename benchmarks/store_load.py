@@ -1,0 +1,110 @@
+"""The load on Skein's real store from 50 and from 500 simulated tasks, with the real agent and supervisor.
+
+    python benchmarks/store_load.py
+
+Needs a cluster. Load is counted for each heartbeat, not each second, so that a slow machine cannot flatter it.
+"""
+
+import collections
+import json
+import sys
+import tempfile
+import threading
+import time
+from typing import Any
+
+from rig import verdict
+
+from support.runs import until
+from support.yarn import idle_application
+from yarn_bootstrap.cluster import agent, messages
+from yarn_bootstrap.cluster.application import SkeinStore
+from yarn_bootstrap.cluster.desk import Desk
+from yarn_bootstrap.cluster.messages import Container, Limits, Orders, Phase, Report, TaskState
+from yarn_bootstrap.cluster.store import claim_slot
+from yarn_bootstrap.cluster.supervisor import Supervisor
+from yarn_bootstrap.launch.request import Request
+
+SECONDS = 20
+
+
+class Counted:
+    def __init__(self, store: SkeinStore) -> None:
+        self._store, self._lock, self.load = store, threading.Lock(), collections.Counter[str]()
+
+    def __getattr__(self, method: str) -> Any:
+        def call(*args: Any) -> Any:
+            result = getattr(self._store, method)(*args)
+            beat = method == "put" and args[0].startswith(messages.REPORT_PREFIX)
+            with self._lock:
+                self.load.update(calls=1, bytes=len(json.dumps([args, result])), beats=beat)
+            return result
+
+        return call
+
+
+class Simulated:
+    """A task that trains for ever."""
+
+    def __init__(self) -> None:
+        self.state = TaskState()
+
+    def obey(self, orders: Orders) -> None:
+        if orders.incarnation != self.state.incarnation:
+            self.state = TaskState(orders.incarnation, Phase.WAITING, pid=1, port=40000)
+        elif orders.cluster:
+            self.state.phase, self.state.step = Phase.RUNNING, 0
+
+    def listen(self, seconds: float) -> None:
+        time.sleep(seconds)
+        if self.state.step is not None:
+            self.state.step = self.state.ticks = self.state.ticks + 1
+
+
+class Granted:
+    def __init__(self, containers: list[Container]) -> None:
+        self.list = lambda: containers
+
+
+def measure(tasks: int) -> collections.Counter[str]:
+    with idle_application() as app, tempfile.TemporaryDirectory() as folder:
+        store: Any = Counted(SkeinStore(app))
+        roles = ["ps"] + ["worker"] * (tasks - 1)
+        containers = [Container(app.add_container("worker").id, role, "running") for role in roles]
+        seats = [Report(role=c.role, index=claim_slot(store, c.role, c.id), host="node.example") for c in containers]
+        request = Request("job", workers=tasks - 1, limits=Limits(heartbeat_timeout=120))
+        granted: Any = Granted(containers)
+        supervisor = Supervisor(
+            request.briefing("run", folder, False, ""), "", request.policy(), store, granted, Desk()
+        )
+        over, latest = threading.Event(), {"tasks": [], "restarts": 0}
+        threads = [threading.Thread(target=supervisor.run, args=(folder, latest.update))]
+        for container, seat in zip(containers, seats, strict=True):
+            threads.append(
+                threading.Thread(target=agent.serve, args=(store, container.id, seat, Simulated(), 120, over.is_set))
+            )
+        for thread in threads:
+            thread.start()
+        try:
+            until("all to train", lambda: sum(task["state"] == "running" for task in latest["tasks"]) == tasks, 600)
+            start_up = store.load.copy()
+            time.sleep(SECONDS)
+            steady = store.load - start_up
+            assert not latest["restarts"]
+        finally:
+            store.put(messages.STOP_KEY, True)
+            over.set()
+            for thread in threads:
+                thread.join(300)
+    print(
+        f"{tasks} tasks: {steady['calls'] / steady['beats']:.2f} calls and {steady['bytes'] / steady['beats']:,.0f} bytes"
+        f" a heartbeat, at {steady['beats'] / SECONDS / tasks:.2f} a second; {start_up['bytes'] / 1e6:.1f} MB to start"
+    )
+    return steady
+
+
+if __name__ == "__main__":
+    few, many = measure(50), measure(500)
+    growth = {what: (many[what] / many["beats"]) / (few[what] / few["beats"]) for what in ("calls", "bytes")}
+    met = [verdict(f"{what} for each task, 500 / 50", ratio, 1) for what, ratio in growth.items()]
+    sys.exit(int(not all(met)))

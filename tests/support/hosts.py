@@ -1,0 +1,128 @@
+"""A run over several hosts, each a network namespace on one bridge. Needs root and iproute2.
+
+As a program it is the run's supervisor, in the bridge's namespace, or else one of its containers.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from yarn_bootstrap.cluster import rpc
+from yarn_bootstrap.cluster.desk import Desk
+from yarn_bootstrap.cluster.messages import Container, Limits
+from yarn_bootstrap.cluster.store import MemoryStore, RemoteStore
+from yarn_bootstrap.cluster.supervisor import Supervisor
+from yarn_bootstrap.cluster.zygote import Zygote, die_with_parent
+from yarn_bootstrap.launch import container
+from yarn_bootstrap.launch.request import Request
+
+SUBNET, SECRET = "10.77.0.", "a secret"
+SUPERVISOR = f"{SUBNET}254:7000"
+
+
+def ip(*args):
+    subprocess.run(["ip", *args], check=True, timeout=30)
+
+
+class Network:
+    def __init__(self, stack, hosts):
+        self.hub = f"yb{os.getpid()}"
+        for name in [self.hub, *(f"{self.hub}-{n}" for n in range(1, hosts + 1))]:
+            ip("netns", "add", name)
+            stack.callback(ip, "netns", "delete", name)
+            ip("-n", name, "link", "set", "lo", "up")
+        ip("-n", self.hub, "link", "add", "bridge", "up", "type", "bridge")
+        ip("-n", self.hub, "addr", "add", f"{SUBNET}254/24", "dev", "bridge")
+        for n in range(1, hosts + 1):
+            ip(
+                "-n",
+                self.hub,
+                "link",
+                "add",
+                f"port{n}",
+                "up",
+                "type",
+                "veth",
+                "peer",
+                "eth0",
+                "netns",
+                f"{self.hub}-{n}",
+            )
+            ip("-n", f"{self.hub}-{n}", "addr", "add", f"{SUBNET}{n}/24", "dev", "eth0")
+            ip("-n", f"{self.hub}-{n}", "link", "set", "eth0", "up")
+            self.connect(f"{SUBNET}{n}")
+
+    def connect(self, host):
+        ip("-n", self.hub, "link", "set", f"port{host.removeprefix(SUBNET)}", "master", "bridge")
+
+    def cut_off(self, host):
+        """Its packets vanish, and nobody is told."""
+        ip("-n", self.hub, "link", "set", f"port{host.removeprefix(SUBNET)}", "nomaster")
+
+    def command(self, *args):
+        return ["ip", "netns", "exec", self.hub, sys.executable, "-P", __file__, "supervise", self.hub, *args]
+
+
+@contextlib.contextmanager
+def network(hosts):
+    with contextlib.ExitStack() as stack:
+        yield Network(stack, hosts)
+
+
+class Hosts:
+    """Each container gets a new host. As on YARN, one that is given up loses its slot, and may well live on."""
+
+    def __init__(self, hub, store):
+        self._hub, self._store, self._all = hub, store, {}
+
+    def add(self, role, size):
+        n = len(self._all) + 1
+        name, host = f"{role}_{n}", f"{SUBNET}{n}"
+        Path(name).mkdir()
+        command = [
+            "ip",
+            "netns",
+            "exec",
+            f"{self._hub}-{n}",
+            sys.executable,
+            "-P",
+            __file__,
+            "contain",
+            name,
+            role,
+            host,
+        ]
+        subprocess.Popen(command, preexec_fn=die_with_parent)
+        self._all[name] = Container(name, role, "running", host)
+
+    def remove(self, name):
+        self._store.release(name)
+        self._all[name] = Container(name, self._all[name].role, "ended")
+
+    def list(self):
+        return list(self._all.values())
+
+
+def supervise(hub, job, *args):
+    def watch(status):
+        Path("status.new").write_text(json.dumps(status))
+        Path("status.new").replace("status.json")
+
+    store, desk = MemoryStore(), Desk()
+    server = rpc.Server(SUPERVISOR, store.methods() | desk.methods("hosts"), SECRET)
+    request = Request(job, list(args), limits=Limits(heartbeat_timeout=8))
+    briefing = request.briefing("hosts", str(Path("model").absolute()), False, SUPERVISOR)
+    watch(Supervisor(briefing, "hosts", request.policy(), store, Hosts(hub, store), desk).run(None, watch))
+    server.close()
+
+
+def contain(name, role, host):
+    zygote = Zygote(Path(name))
+    container.serve(RemoteStore(SUPERVISOR, SECRET), name, role, host, SECRET, zygote.revive, Path(name))
+
+
+if __name__ == "__main__":
+    {"supervise": supervise, "contain": contain}[sys.argv[1]](*sys.argv[2:])
