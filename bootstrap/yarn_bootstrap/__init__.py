@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from yarn_bootstrap.data.features import Feature
     from yarn_bootstrap.job import YarnBootstrap
     from yarn_bootstrap.job_flags import FLAGS, training_flags
+    from yarn_bootstrap.keras_job.job import KerasJob
     from yarn_bootstrap.map_fun import start_map_fun
     from yarn_bootstrap.training.evaluation import Evaluation
     from yarn_bootstrap.training.export import Export
@@ -22,6 +23,7 @@ __all__ = [
     "Evaluation",
     "Export",
     "Feature",
+    "KerasJob",
     "ReadOptions",
     "YarnBootstrap",
     "open_data",
@@ -36,6 +38,7 @@ _HOMES = {
     "Evaluation": "training.evaluation",
     "Export": "training.export",
     "Feature": "data.features",
+    "KerasJob": "keras_job.job",
     "ReadOptions": "data.blocks",
     "YarnBootstrap": "job",
     "open_data": "data.dataset",

@@ -33,17 +33,24 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--min-workers", type=count, metavar="N", help="start with this many, and grow (default: all)")
     parser.add_argument("--plain", action="store_true", help="JOB is a script that starts its own server")
     parser.add_argument("--chief", action="store_true", help="with --plain: one more task, TF_CONFIG's `chief`")
-    limits = parser.add_argument_group("limits")
+    add_limits(parser)
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("limits")
     for field in dataclasses.fields(Limits):
         flag, text = "--" + field.name.replace("_", "-"), f"{field.metadata['help']} (default: {field.default})"
-        limits.add_argument(
+        group.add_argument(
             flag, type=count if field.type is int else _seconds, default=field.default, metavar="N", help=text
         )
 
 
+def limits(args: argparse.Namespace) -> Limits:
+    return Limits(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)})
+
+
 def supervisor_settings(args: argparse.Namespace) -> dict[str, Any]:
-    limits = Limits(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)})
-    return {"min_workers": args.min_workers, "limits": limits, "plain": args.plain, "chief": args.chief}
+    return {"min_workers": args.min_workers, "limits": limits(args), "plain": args.plain, "chief": args.chief}
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:

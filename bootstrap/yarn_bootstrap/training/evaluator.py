@@ -1,5 +1,6 @@
 """The evaluator's part: measure each new checkpoint while training goes on, keep the best, and say when to stop."""
 
+import re
 import time
 from typing import Any
 
@@ -13,7 +14,9 @@ from yarn_bootstrap.training.checkpoints import Checkpoints
 from yarn_bootstrap.training.evaluation import Evaluation
 
 POLL_SECONDS = 0.2
-_LOWER_IS_BETTER = ("loss", "error")
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|entropy|hinge|divergence|poisson|logcosh|false_|(^|_)r?m(ae|se|ape|sle)($|_)"
+)
 
 
 def best_checkpoints(link: Link, saver: tf.train.Saver) -> Checkpoints:
@@ -76,7 +79,7 @@ class _Judge:
         self.name = self.name or next(iter(metrics))
         if self.name not in metrics:
             raise UsageError(f"--best_metric is {self.name}, but the job measures {', '.join(metrics)}")
-        score = metrics[self.name] * (-1 if any(word in self.name for word in _LOWER_IS_BETTER) else 1)
+        score = metrics[self.name] * (-1 if _LOWER_IS_BETTER.search(self.name) else 1)
         if self._best is None or score > self._best:
             self._best, self.misses = score, 0
         else:
