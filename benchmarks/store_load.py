@@ -97,8 +97,8 @@ def measure(tasks: int) -> collections.Counter[str]:
             for thread in threads:
                 thread.join(300)
     print(
-        f"{tasks} tasks: {steady['calls'] / steady['beats']:.2f} calls and {steady['bytes'] / steady['beats']:,.0f} bytes"
-        f" a heartbeat, at {steady['beats'] / SECONDS / tasks:.2f} a second;"
+        f"{tasks} tasks: {steady['calls'] / steady['beats']:.2f} calls"
+        f" and {steady['bytes'] / steady['beats']:,.0f} bytes a heartbeat, at {steady['beats'] / SECONDS / tasks:.2f} a second;"
         f" {start_up['bytes'] / 1e6:.1f} MB to start"
     )
     return steady

@@ -32,7 +32,6 @@ def done_queue():
         with v1.Session(server.target) as session:
             for _ in range(cluster.num_tasks("worker")):
                 session.run(done.dequeue())
-        time.sleep(2)
         return
     with v1.device(
         v1.train.replica_device_setter(worker_device=f"/job:worker/task:{args.task_index}", cluster=cluster)

@@ -101,7 +101,7 @@ class ForkedTask:
                 self._hear_zygote()
             if self.state.phase != phase:
                 deadline = 0
-        if self._sockets and self.state.pid:
+        if self._sockets and self.state.pid and self.state.phase != Phase.DONE:
             self._check_frozen()
 
     def _hear_task(self) -> None:
@@ -111,8 +111,8 @@ class ForkedTask:
             return
         self._alive_at = time.monotonic()
         self._told = dataclasses.replace(TaskState(**told), stacks=self.state.stacks)
-        # It has not succeeded until it has exited: code after `start()` may still raise.
-        ended = self._told.phase in (Phase.DONE, Phase.LEFT)
+        # It has not succeeded until it has exited: code after `start()` may still raise. A plain job has none.
+        ended = self._told.phase in (Phase.DONE, Phase.LEFT) and not self._request["briefing"]["plain"]
         self.state = dataclasses.replace(self._told, phase=Phase.RUNNING if ended else self._told.phase)
 
     def _hear_zygote(self) -> None:
@@ -122,10 +122,12 @@ class ForkedTask:
             return
         self.end()
         code = told["code"] if told else None
-        if self._told.phase == Phase.FAILED:
+        if self.state.phase in (Phase.FAILED, Phase.DONE):
             return
         if code == 0 and self._told.phase in (Phase.DONE, Phase.LEFT):
             self.state.phase = self._told.phase
+        elif code == 0 and self._request["briefing"]["plain"]:
+            self.state.phase = Phase.DONE
         elif code is None:
             self._fail(Fault.KILLED, "the process that imports TensorFlow for it has died")
         elif code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP):

@@ -48,6 +48,13 @@ def _run_job(briefing: Briefing, args: list[str]) -> None:
             raise
 
 
+def _shut_down() -> None:
+    """What the interpreter would do at its exit."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+
+
 def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
     line, dump, out, err = files
     os.dup2(out, 1)
@@ -63,20 +70,19 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
     link.set_current(own)
     try:
         _preload()  # a no-op, unless it failed in the zygote
-        if briefing.plain:
-            from yarn_bootstrap.training import plain
+        from yarn_bootstrap.training import plain, server
 
-            with plain.place(own) as args:
-                _run_job(briefing, args)
-        else:
-            _run_job(briefing, briefing.args)
+        if briefing.plain:
+            with server.reserved_port() as port:
+                _run_job(briefing, plain.take_place(own, port))
+                _shut_down()
+                plain.serve_on(own)
+        _run_job(briefing, briefing.args)
         if own.state.phase == Phase.STARTING:
             raise JobError(
                 f"{briefing.job} ended without starting a job. End it like `MyJob().start()`, or use --plain."
             )
-        threading._shutdown()  # type: ignore[attr-defined]  # as the interpreter would: wait for the job's threads
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
+        _shut_down()
     except BaseException as error:  # noqa: BLE001 (it is reported)
         if briefing.on_cluster:
             traceback.print_exc()

@@ -24,12 +24,16 @@ _run, _close = tf.Session.run, tf.Session.close
 _init_manager, _wait_for_session = tf.train.SessionManager.__init__, tf.train.SessionManager.wait_for_session
 
 
-def install(link: Link, target: str, on_own_session: Callable[[], None]) -> None:
-    """Watch the sessions that are opened on `target`. The callback hears of a job that trains in one of its own."""
+def install(link: Link, target: str | None, on_own_session: Callable[[], None]) -> None:
+    """Watch the sessions that are opened on `target`, or with None on any server.
+
+    The callback hears of a job that trains in a session of its own.
+    """
     watch = _Watch(link, on_own_session)
 
     def ours(session: tf.Session) -> bool:
-        return tf.compat.as_str(session.sess_str) == target
+        used = tf.compat.as_str(session.sess_str)
+        return used.startswith("grpc://") if target is None else used == target
 
     @functools.wraps(_run)
     def run(session: tf.Session, *args: Any, **kwargs: Any) -> Any:
@@ -48,11 +52,12 @@ def install(link: Link, target: str, on_own_session: Callable[[], None]) -> None
 
     @functools.wraps(_wait_for_session)
     def wait_for_session(*args: Any, **kwargs: Any) -> tf.Session:
-        require_ps(link)
+        if target is not None:
+            require_ps(link)
         return _wait_for_session(*args, **kwargs)
 
     tf.Session.run, tf.Session.close, tf.train.SessionManager.wait_for_session = run, close, wait_for_session
-    shorten_recovery_wait()
+    _shorten_recovery_wait()
 
 
 def require_ps(link: Link) -> None:
@@ -60,7 +65,7 @@ def require_ps(link: Link) -> None:
         raise UsageError("these workers share their variables through a ps, so the run needs --ps 1 or more")
 
 
-def shorten_recovery_wait() -> None:
+def _shorten_recovery_wait() -> None:
     """A Supervisor passes TensorFlow's default on, so that value is replaced too."""
 
     @functools.wraps(_init_manager)
