@@ -98,7 +98,8 @@ def measure(tasks: int) -> collections.Counter[str]:
                 thread.join(300)
     print(
         f"{tasks} tasks: {steady['calls'] / steady['beats']:.2f} calls"
-        f" and {steady['bytes'] / steady['beats']:,.0f} bytes a heartbeat, at {steady['beats'] / SECONDS / tasks:.2f} a second;"
+        f" and {steady['bytes'] / steady['beats']:,.0f} bytes a heartbeat,"
+        f" at {steady['beats'] / SECONDS / tasks:.2f} a second;"
         f" {start_up['bytes'] / 1e6:.1f} MB to start"
     )
     return steady

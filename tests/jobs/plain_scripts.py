@@ -1,7 +1,6 @@
 """Scripts that have never heard of this package. The first argument picks one."""
 
 import argparse
-import json
 import os
 import sys
 import time
@@ -56,7 +55,7 @@ def mirrored():
     checkpoint, index = tf.train.Checkpoint(slope=slope, step=step), strategy.cluster_resolver.task_id
     manager = tf.train.CheckpointManager(checkpoint, args.model + "/other" * index, 3)
     checkpoint.restore(tf.train.latest_checkpoint(args.model))
-    print("begins at step", int(step), "with", strategy.num_replicas_in_sync, "replicas")
+    print("begins at step", step.numpy(), "with", strategy.num_replicas_in_sync, "replicas")
 
     @tf.function
     def train():
@@ -64,9 +63,9 @@ def mirrored():
         slope.assign_sub(0.02 * gradient)
         step.assign_add(1)
 
-    while step < 300:
+    while step.numpy() < 300:
         train()
-        if step % 10 == 0:
+        if step.numpy() % 10 == 0:
             manager.save()
         pace()
 
@@ -75,15 +74,16 @@ def coordinated():
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     if resolver.task_type != "chief":
         tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc").join()
-    print(
-        "cluster",
-        json.dumps({name: len(tasks) for name, tasks in resolver.cluster_spec().as_dict().items()}, sort_keys=True),
-    )
+    assert resolver.cluster_spec().num_tasks("worker") == 2
     strategy = tf.distribute.ParameterServerStrategy(resolver)
     coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
     with strategy.scope():
         slope = tf.Variable(0.0)
-    train = tf.function(lambda: strategy.run(lambda: slope.assign_sub(0.04 * (slope - 3))))
+
+    @tf.function
+    def train():
+        strategy.run(lambda: slope.assign_sub(0.04 * (slope - 3)))
+
     for _ in range(300):
         coordinator.schedule(train)
     coordinator.join()
