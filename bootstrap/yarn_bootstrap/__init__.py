@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from yarn_bootstrap.job_flags import FLAGS, training_flags
     from yarn_bootstrap.keras_job.job import KerasJob
     from yarn_bootstrap.map_fun import start_map_fun
-    from yarn_bootstrap.training.evaluation import Evaluation
+    from yarn_bootstrap.training.evaluation import Auc, Evaluation
     from yarn_bootstrap.training.export import Export
 
 __all__ = [
     "FLAGS",
+    "Auc",
     "Dataset",
     "Evaluation",
     "Export",
@@ -34,6 +35,7 @@ __all__ = [
 
 _HOMES = {
     "FLAGS": "job_flags",
+    "Auc": "training.evaluation",
     "Dataset": "data.dataset",
     "Evaluation": "training.evaluation",
     "Export": "training.export",

@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.cluster import failure
 from yarn_bootstrap.cluster.link import Link
+from yarn_bootstrap.data import feed
 from yarn_bootstrap.job_flags import FLAGS, setting
 from yarn_bootstrap.training import evaluator
 from yarn_bootstrap.training.checkpoints import Checkpoints
@@ -58,7 +59,8 @@ class Chief(tf.train.SessionRunHook):
             pause = LEAST_PAUSE_SECONDS
             while not self.stop_saving.wait(setting("checkpoint_secs") or pause):
                 began = time.monotonic()
-                self._save(session, last=False)
+                with session.graph.as_default():  # a new thread may be in eager mode
+                    self._save(session, last=False)
                 pause = max(LEAST_PAUSE_SECONDS, PAUSE_PER_SAVE * (time.monotonic() - began))
         except Exception as error:  # noqa: BLE001 (it is reported)
             if not self.stop_saving.is_set() or self._link.ask(
@@ -92,4 +94,5 @@ class Chief(tf.train.SessionRunHook):
         if self._evaluation:
             self._link.update(metrics=self._link.state.metrics | self._evaluation.run(session))
         if self._export and (export_dir := setting("export_dir")):
-            self._link.update(export_dir=self._export.write(session, prefix, export_dir))
+            features = getattr(feed.FEEDS[0], "features", {}) if feed.FEEDS else {}
+            self._link.update(export_dir=self._export.write(session, prefix, export_dir, features))
