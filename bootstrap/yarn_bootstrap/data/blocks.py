@@ -106,6 +106,7 @@ class Block:
     decode: Callable[[], Decoded]
     place: Callable[[int], Place]
     payloads: list[bytes] | None = None  # of TFRecords
+    table: Any = None  # of Parquet and ORC, as an Arrow batch
 
 
 @dataclass(frozen=True)

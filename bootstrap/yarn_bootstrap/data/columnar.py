@@ -113,10 +113,10 @@ def _blocks_of(batch: pa.RecordBatch, wanted: Wanted, first: Place) -> Iterator[
     step = _rows_at_once(batch.num_rows, batch.nbytes // 2)
     for start in range(0, batch.num_rows, step):
         part = batch.slice(start, step)
-        yield Block(part.num_rows, functools.partial(_decode, part, wanted), first.after(start).after)
+        yield Block(part.num_rows, functools.partial(decode, part, wanted), first.after(start).after, table=part)
 
 
-def _decode(batch: pa.RecordBatch, wanted: Wanted) -> Decoded:
+def decode(batch: pa.RecordBatch, wanted: Wanted) -> Decoded:
     decoded = Decoded({})
     columns = [leaf for pair in zip(batch.schema.names, batch.columns, strict=True) for leaf in _leaves(*pair)]
     for name, column in columns:

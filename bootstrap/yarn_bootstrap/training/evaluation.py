@@ -1,39 +1,93 @@
 """Measuring a model on a whole data set."""
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.data.dataset import Dataset
 from yarn_bootstrap.errors import DataError, JobError
+from yarn_bootstrap.training import feeding
 
 BATCH_SIZE = 1000
+SCORE_BITS = 22  # of a float32, which tells apart scores that differ by one part in 8,000
+
+
+class Auc(NamedTuple):
+    """A metric for Evaluation: the area under the ROC curve. Labels are 0 or 1; scores are logits or probabilities."""
+
+    labels: tf.Tensor
+    scores: tf.Tensor
 
 
 class Evaluation:
-    """Averages each of `metrics`, a tensor with one value for each record, over all of `data`.
+    """Measures `metrics` over all of `data`. Each is an Auc, or a tensor with one value for each record, to average.
 
     The data is fed in place of `batch`, the dict of tensors that the model was built on. With no data it does nothing.
     """
 
-    def __init__(self, data: Dataset | None, batch: Mapping[str, tf.Tensor], **metrics: tf.Tensor) -> None:
-        self._data, self._batch, self._metrics = data, batch, metrics
+    def __init__(self, data: Dataset | None, batch: Mapping[str, tf.Tensor], **metrics: tf.Tensor | Auc) -> None:
+        self._data = data
+        self._batch, self._metrics = feeding.feedable(batch, metrics)
 
     def run(self, session: tf.Session) -> dict[str, float]:
         if self._data is None:
             return {}
-        sums, records = dict.fromkeys(self._metrics, 0.0), 0
+        totals = {name: (_Ranks if isinstance(each, Auc) else _Mean)(name) for name, each in self._metrics.items()}
+        records = 0
         for columns in self._data.scan(BATCH_SIZE):
             rows = len(next(iter(columns.values())))
             if missing := self._batch.keys() - columns.keys():
                 raise DataError(f"the test data has no feature named {', '.join(sorted(missing))}")
             values = session.run(self._metrics, {tensor: columns[name] for name, tensor in self._batch.items()})
             for name, value in values.items():
-                if np.shape(value) not in ((), (rows,)):
-                    raise JobError(f"the metric {name} has shape {np.shape(value)}, and not one value for each record")
-                sums[name] += float(np.mean(value, dtype=np.float64)) * rows
+                totals[name].add(value, rows)
             records += rows
         if not records:
             raise DataError("the test data holds no usable record")
-        return {name: total / records for name, total in sums.items()}
+        return {name: total.result() for name, total in totals.items()}
+
+
+def _each_record(name: str, value: np.ndarray, rows: int) -> np.ndarray:
+    if np.shape(value) not in ((rows,), (rows, 1)):
+        raise JobError(f"the metric {name} has shape {np.shape(value)}, and not one value for each record")
+    return value.ravel()
+
+
+class _Mean:
+    def __init__(self, name: str) -> None:
+        self._name, self._sum, self._records = name, 0.0, 0
+
+    def add(self, value: Any, rows: int) -> None:
+        values = _each_record(self._name, value, rows) if np.ndim(value) else value
+        self._sum += float(np.mean(values, dtype=np.float64)) * rows
+        self._records += rows
+
+    def result(self) -> float:
+        return self._sum / self._records
+
+
+class _Ranks:
+    """Counts each label by the leading bits of its score, so that memory does not grow with the data."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._counts = name, np.zeros((2, 1 << SCORE_BITS), np.int64)
+
+    def add(self, value: Any, rows: int) -> None:
+        labels, scores = (_each_record(self._name, each, rows) for each in value)
+        if (wrong := labels[(labels != 0) & (labels != 1)]).size:
+            raise DataError(f"the metric {self._name} needs labels of 0 and 1, and one is {wrong[0]}")
+        if np.isnan(scores).any():
+            raise JobError(f"the metric {self._name} was given a score that is not a number")
+        bits = (scores.astype(np.float32) + np.float32(0)).view(np.uint32)  # adding 0 makes -0 into 0
+        in_order = np.where(bits >> 31, ~bits, bits | np.uint32(1 << 31))
+        np.add.at(self._counts, (labels.astype(np.intp), in_order >> (32 - SCORE_BITS)), 1)
+
+    def result(self) -> float:
+        zeros, ones = self._counts[:, self._counts.any(axis=0)].astype(np.float64)
+        if not (zeros.any() and ones.any()):
+            raise DataError(
+                f"the metric {self._name} needs both labels, and all in the test data are {int(ones.any())}"
+            )
+        return float(ones @ (zeros.cumsum() - zeros / 2) / (ones.sum() * zeros.sum()))

@@ -1,0 +1,45 @@
+"""Write synthetic click data for the `clicks` job: train.parquet, test.parquet and _SUCCESS."""
+
+import argparse
+import datetime
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.cli.options import count
+from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.data import writing
+from yarn_bootstrap.data.clicks import TEST_SHARE, World
+from yarn_bootstrap.errors import DataError, UsageError
+
+
+def _day(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date like 2026-01-31") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dest", metavar="DEST", help="a new folder; local, or a URI such as hdfs:///user/me/clicks")
+    parser.add_argument("--rows", type=count, default=200_000, help="a fifth are for testing (default: 200000)")
+    text = "write these rows as the partition DEST/day=DAY; repeatable"
+    parser.add_argument("--day", type=_day, action="append", default=[], metavar="YYYY-MM-DD", help=text)
+    parser.add_argument("--seed", type=count, default=0, help="picks the invented world (default: 0)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.rows < TEST_SHARE:
+        raise UsageError(f"--rows is at least {TEST_SHARE}, not {args.rows}")
+    dest, world = storage.qualify(args.dest, on_cluster=False), World(args.seed)
+    folders = {storage.join(dest, f"day={day}"): day for day in args.day} or {dest: None}
+    for folder in folders:
+        if (entry := storage.stat(folder)) and (not entry.is_dir or storage.listdir(folder)):
+            raise DataError(f"cannot write {folder}: it already exists. Name a new folder or day.")
+    for folder, day in folders.items():
+        with writing.staging(storage.parent(folder)) as stage:
+            world.write(stage, args.rows, day)
+            if storage.stat(folder):
+                storage.remove(folder)  # only if it is still empty
+            storage.rename(stage, folder)
+    rows = args.rows * len(folders)
+    emit(args, {"dest": dest, "records": rows}, f"wrote {rows:,} synthetic rows to {dest}")
+    return 0

@@ -1,0 +1,1 @@
+"""Scoring data with a SavedModel, as a run of its own with workers and no ps."""

@@ -1,0 +1,107 @@
+"""The folder of predictions. It is put together in a hidden one beside it, and appears by one rename."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.data import writing
+from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.predict.order import Order
+
+VERSION = 1
+SUCCESS = "_SUCCESS"
+GROUP_BYTES = 32 << 20
+_OUR_NAMES = re.compile(r"_SUCCESS|part-\d{5,}\.parquet")
+
+
+def receipt(dest: str) -> dict[str, Any]:
+    """What `predict` wrote into a folder's _SUCCESS. It is empty for any other folder."""
+    entry = storage.stat(dest)
+    marker = entry and entry.is_dir and storage.stat(storage.join(dest, SUCCESS))
+    with contextlib.suppress(ValueError):  # Spark's is empty
+        found = json.loads(storage.read_bytes(marker.uri)) if marker else None
+        if isinstance(found, dict) and found.get("by") == "yarn-bootstrap predict":
+            return found
+    return {}
+
+
+def refuse_to_replace(order: Order) -> None:
+    dest, entry = order.dest, storage.stat(order.dest)
+    names = [storage.name(inside.uri) for inside in storage.listdir(dest)] if entry and entry.is_dir else []
+    if entry is None or (entry.is_dir and not names):
+        return
+    if not receipt(dest) or not all(map(_OUR_NAMES.fullmatch, names)):
+        raise DataError(f"cannot write {dest}: it already exists, and is not from `predict`. Name a new folder.")
+    if not order.overwrite:
+        raise DataError(f"cannot write {dest}: it already exists. Name a new folder, or give --overwrite.")
+
+
+class Destination:
+    """Each step may be done again, by whoever replaces a lost worker. `fence` raises if this one has been replaced."""
+
+    def __init__(self, order: Order, run_id: str, fence: Callable[[], object] = lambda: None) -> None:
+        self._order, self._run_id, self._fence = order, run_id, fence
+        self._stage = storage.join(storage.parent(order.dest), f".unfinished-{run_id}")
+        self._parts, self._old = storage.join(self._stage, "parts"), storage.join(self._stage, "old")
+
+    def is_published(self) -> bool:
+        return receipt(self._order.dest).get("run") == self._run_id
+
+    def _counts(self, number: int) -> str:
+        return storage.join(self._stage, f"{number}.json")
+
+    def has_part(self, number: int) -> bool:
+        return storage.stat(self._counts(number)) is not None
+
+    def write_part(self, number: int, pieces: Iterable[tuple[pa.Table | None, int]]) -> None:
+        """`pieces` has the rows, and how many were skipped before them. The counts come last, and mark it as done."""
+        counts = {"records": 0, "skipped": 0}
+        temporary = writing.hidden_name(self._stage)
+        with contextlib.ExitStack() as stack:
+            writer, held, size = None, [], 0
+            for table, skipped in pieces:
+                counts["skipped"] += skipped
+                if table is None:
+                    continue
+                if writer is None:
+                    file = stack.enter_context(storage.open_output(temporary))
+                    writer = stack.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema))
+                held.append(table)
+                counts["records"], size = counts["records"] + table.num_rows, size + table.nbytes
+                if size >= GROUP_BYTES:
+                    writer.write(pa.concat_tables(held))
+                    held, size = [], 0
+            if writer and held:
+                writer.write(pa.concat_tables(held))
+        self._fence()
+        if writer:
+            storage.makedirs(self._parts)
+            storage.rename(temporary, storage.join(self._parts, f"part-{number:05}.parquet"), overwrite=True)
+        storage.write_bytes(self._counts(number), json.dumps(counts).encode(), overwrite=True)
+
+    def publish(self, parts: int) -> None:
+        order, counts = self._order, [json.loads(storage.read_bytes(self._counts(number))) for number in range(parts)]
+        totals = {name: sum(each[name] for each in counts) for name in ("records", "skipped")}
+        if not totals["records"]:
+            raise DataError(f"there are no sound records in {', '.join(order.data)}")
+        about = {"version": VERSION, "by": "yarn-bootstrap predict", "run": self._run_id, "model": order.model}
+        text = json.dumps(about | {"data": order.data, **totals})
+        storage.write_bytes(storage.join(self._parts, SUCCESS), text.encode(), overwrite=True)
+        refuse_to_replace(order)
+        self._fence()
+        if storage.stat(order.dest):
+            storage.rename(order.dest, self._old)
+        storage.rename(self._parts, order.dest)
+
+    def tidy(self) -> None:
+        """Remove what is unfinished. If the run broke off between its two renames, the earlier result comes back."""
+        if storage.stat(self._old) and not storage.stat(self._order.dest):
+            storage.rename(self._old, self._order.dest)
+        if storage.stat(self._stage):
+            storage.remove(self._stage, recursive=True)

@@ -1,0 +1,107 @@
+"""Chooses how the data is read for a model: by feature, as MNIST in any form, or as serialized Examples."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.data import examples, mnist
+from yarn_bootstrap.data.blocks import Block, Cells, Decoded, object_array
+from yarn_bootstrap.data.features import Feature
+from yarn_bootstrap.data.fitting import cast, fit
+from yarn_bootstrap.data.outlets import LENGTH_SUFFIX, pad
+from yarn_bootstrap.data.reader import Reader
+from yarn_bootstrap.data.splits import Plan
+from yarn_bootstrap.data.survey import names_of
+from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.predict.model import Model
+from yarn_bootstrap.predict.order import Order
+
+
+class ByFeature:
+    """Each input is the column of its name. `wanted` says how to read the columns."""
+
+    def __init__(self, order: Order, model: Model, stored: Mapping[str, Feature]) -> None:
+        self._columns = {name: order.inputs.get(name, name) for name in model.inputs}
+        self._features = {
+            name: _feature(name, spec, model.defaults.get(name), stored.get(self._columns[name]))
+            for name, spec in model.inputs.items()
+        }
+        for name, feature in list(self._features.items()):
+            if feature.variable and name + LENGTH_SUFFIX not in stored:
+                self._features.pop(name + LENGTH_SUFFIX, None)  # padding gives it
+        self.wanted = {self._columns[name]: feature for name, feature in self._features.items()}
+        absent = [name for name in self._features if self._columns[name] not in stored]
+        needed = [name for name in absent if self._features[name].default is None]
+        if needed or len(absent) == len(self._features):
+            raise DataError(
+                f"the model needs {names_of(self._columns[name] for name in needed or absent)},"
+                f" and the data has: {names_of(stored)}\n"
+                f"  If it is there under another name: --input {(needed or absent)[0]}=COLUMN"
+            )
+        if absent:
+            logging.warning("the data has no %s, so every row takes the default", names_of(absent))
+
+    def read(self, block: Block, decoded: Decoded) -> dict[str, np.ndarray]:
+        """A row for every record. Adds those that do not fit to the bad ones."""
+        cells = {name: decoded.cells.get(column) or Cells.missing(block.rows) for name, column in self._columns.items()}
+        fitted = {name: fit(self._columns[name], f, cells[name], decoded.bad) for name, f in self._features.items()}
+        padded = pad(fitted, self._features)
+        return {name: padded[name] for name in self._columns}
+
+
+def _feature(name: str, spec: tf.TensorSpec, default: Any, stored: Feature | None) -> Feature:
+    shape = spec.shape.as_list()[1:] if spec.shape else stored.shape if stored else ()
+    if default is not None and spec.dtype == tf.string:
+        default = np.vectorize(lambda text: text.encode("latin-1"), [object])(np.array(default, object))
+    try:
+        return Feature(spec.dtype, shape, default)
+    except UsageError as error:
+        raise UsageError(f"the model's input {name} cannot be read from a column: {error}") from error
+
+
+class AsExamples:
+    """TFRecords go to the model as they are, and rows of a table are encoded."""
+
+    def __init__(self, name: str, stored: Mapping[str, Feature], partitions: list[str]) -> None:
+        self._name, self._partitions, self.wanted = name, partitions, dict(stored)
+
+    def read(self, block: Block, decoded: Decoded) -> dict[str, np.ndarray]:
+        names = self.wanted if block.payloads is None else self._partitions
+        cells = {name: decoded.cells[name] for name in names if name in decoded.cells}
+        typed = {
+            n: Cells(cast(n, self.wanted[n], c, decoded.bad), c.counts, c.shape, c.widths) for n, c in cells.items()
+        }
+        records = list(examples.encode(typed, block.rows))
+        if block.payloads is not None:
+            records = [stored + added for stored, added in zip(block.payloads, records, strict=True)]  # which merges
+        return {self._name: object_array(records)}
+
+
+class AsMnist(mnist.MnistReader):
+    """Digits that are to be scored need have no label."""
+
+    def __init__(self, order: Order, plan: Plan) -> None:
+        super().__init__(plan, skip_bad=order.skip_bad, options=order.options)
+        self.wanted = {name: self._wanted[name] for name in self._images}
+
+    def _choose(self, stored: Mapping[str, Feature]) -> tuple[list[str], str]:
+        if len(stored.keys() - {*self.partition_columns}) == mnist.PIXELS + 1:
+            return super()._choose(stored)  # the label has to be told from the pixels
+        return super()._choose({"label": Feature("int64"), **stored})
+
+    def read(self, block: Block, decoded: Decoded) -> dict[str, np.ndarray]:  # type: ignore[override]
+        cells = decoded.cells | {self._label: Cells.scalars(np.zeros(block.rows, np.int64))}
+        return {"image_raw": self._columns(Decoded(cells, decoded.bad), block.rows)["image_raw"]}
+
+
+def choose(order: Order, model: Model, sample: Reader) -> ByFeature | AsExamples | AsMnist:
+    (name, spec), *others = model.inputs.items()
+    if not (others or order.inputs):
+        if name == "image_raw" and spec.is_compatible_with(tf.TensorSpec([None, mnist.PIXELS], tf.uint8)):
+            return AsMnist(order, sample.plan)
+        if spec.dtype == tf.string and model.parses_examples and name not in sample.features:
+            return AsExamples(name, sample.features, sample.partition_columns)
+    return ByFeature(order, model, sample.features)

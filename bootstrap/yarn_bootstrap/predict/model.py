@@ -1,0 +1,100 @@
+"""One signature of a SavedModel, run as TensorFlow Serving would run it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf import saved_model_pb2
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.data.survey import names_of
+from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.predict.order import Order
+from yarn_bootstrap.training import versions
+
+_PARSERS = ("ParseExample", "ParseSingleExample", "ParseSequenceExample", "ParseSingleSequenceExample")
+
+
+class Model:
+    """Making one reads only the graph, so that a mistake is reported before any large variable is loaded."""
+
+    def __init__(self, order: Order) -> None:
+        self._uri, self._batch_size = order.model, order.batch_size
+        meta_graph = _meta_graph(order.model)
+        self._tags = list(meta_graph.meta_info_def.tags)
+        signature = _signature(meta_graph, order)
+        if unknown := [name for name in order.outputs if name not in signature.outputs]:
+            raise UsageError(f"the model has no output {unknown[0]}. It has: {names_of(sorted(signature.outputs))}")
+        if unknown := [name for name in order.inputs if name not in signature.inputs]:
+            raise UsageError(f"the model has no input {unknown[0]}. It has: {names_of(sorted(signature.inputs))}")
+        self.outputs = {
+            name: _dense(name, signature.outputs[name]) for name in order.outputs or sorted(signature.outputs)
+        }
+        self._inputs = {name: _dense(name, info) for name, info in sorted(signature.inputs.items())}
+        self.inputs = {name: _spec(info) for name, info in signature.inputs.items()}
+        if not self.inputs or any(spec.shape.rank == 0 for spec in self.inputs.values()):
+            raise UsageError(f"this signature of {order.model} takes no batch of rows. Name another with --signature.")
+        self._fixed_size = max((spec.shape.as_list()[0] or 0 for spec in self.inputs.values() if spec.shape), default=0)
+        graph = meta_graph.graph_def
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        self.parses_examples = any(node.op.startswith(_PARSERS) for node in nodes)
+        self.defaults: dict[str, Any] = versions.about(order.model).get("defaults", {})
+
+    @functools.cached_property
+    def _session(self) -> tf.Session:
+        session = tf.Session(graph=tf.Graph(), config=tf.ConfigProto(allow_soft_placement=True))
+        tf.saved_model.load(session, self._tags, self._uri, clear_devices=True)
+        return session
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+        """The outputs of each batch, with a row for each row of the inputs."""
+        rows, size = len(next(iter(inputs.values()))), self._fixed_size or self._batch_size
+        results = []
+        for start in range(0, rows, size):
+            count = min(size, rows - start)
+            chosen = np.arange(start, start + (size if self._fixed_size else count)).clip(max=rows - 1)
+            values = self._session.run(self.outputs, {self._inputs[name]: inputs[name][chosen] for name in inputs})
+            for name, value in values.items():
+                if np.shape(value)[:1] != chosen.shape:
+                    raise UsageError(
+                        f"the output {name} has shape {list(np.shape(value))} for {len(chosen):,} rows, so it is not"
+                        " one value for each. Choose the others with --outputs."
+                    )
+            results.append({name: value[:count] for name, value in values.items()})
+        return results
+
+
+def _meta_graph(uri: str) -> Any:
+    model, binary = saved_model_pb2.SavedModel(), storage.join(uri, "saved_model.pb")
+    try:
+        if storage.stat(binary):
+            model.ParseFromString(storage.read_bytes(binary))
+        else:
+            text_format.Parse(storage.read_bytes(binary + "txt"), model)
+    except (DecodeError, text_format.ParseError) as error:
+        raise DataError(f"cannot read the model {uri}: {error}") from error
+    if not model.meta_graphs:
+        raise DataError(f"cannot read the model {uri}: it holds no graph")
+    return min(model.meta_graphs, key=lambda g: ("serve" not in g.meta_info_def.tags, len(g.meta_info_def.tags)))
+
+
+def _signature(meta_graph: Any, order: Order) -> Any:
+    names = sorted(name for name in meta_graph.signature_def if not name.startswith("__saved_model"))
+    name = order.signature or (names[0] if len(names) == 1 else "serving_default")
+    if name not in names:
+        raise UsageError(f"{order.model} has no signature {name}. For --signature, it has: {names_of(names) or 'none'}")
+    return meta_graph.signature_def[name]
+
+
+def _dense(name: str, info: Any) -> str:
+    if not info.name:
+        raise UsageError(f"the model's {name} is a sparse or ragged tensor, and `predict` handles only dense ones")
+    return info.name
+
+
+def _spec(info: Any) -> tf.TensorSpec:
+    return tf.TensorSpec(tf.TensorShape(info.tensor_shape), tf.as_dtype(info.dtype).base_dtype)

@@ -1,0 +1,88 @@
+"""Turns splits of the data into tables of kept columns and predictions."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.data import columnar
+from yarn_bootstrap.data.blocks import Block, Damage
+from yarn_bootstrap.data.listing import DataFile
+from yarn_bootstrap.data.reader import MAX_WARNINGS, Reader, describe
+from yarn_bootstrap.data.scan import Scanner
+from yarn_bootstrap.data.splits import Plan, Split
+from yarn_bootstrap.data.survey import partition_cells
+from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.predict import inputs
+from yarn_bootstrap.predict.kept import Kept, from_numpy
+from yarn_bootstrap.predict.model import Model
+from yarn_bootstrap.predict.order import Order
+
+PARTS_PER_WORKER = 4
+MIN_PART_BYTES, MAX_PART_BYTES = 64 << 10, 256 << 20  # of input
+
+
+def group_splits(plan: Plan, workers: int) -> list[list[Split]]:
+    """The splits of each part. The parts, taken in order, hold the rows in the order of the data."""
+    target = min(max(plan.size // (PARTS_PER_WORKER * workers), MIN_PART_BYTES), MAX_PART_BYTES)
+    starts = itertools.accumulate((split.end - split.start for split in plan.splits), initial=0)
+    groups = itertools.groupby(zip(starts, plan.splits, strict=False), lambda pair: pair[0] // target)
+    return [[split for _, split in group] for _, group in groups]
+
+
+class Scorer:
+    def __init__(self, order: Order, plan: Plan) -> None:
+        self._order, self._plan, self._warnings = order, plan, itertools.count()
+        self._model = Model(order)
+        if both := [name for name in order.keep if name in self._model.outputs]:
+            raise UsageError(f"{both[0]} is both a column to keep and an output. Leave it out of --keep or --outputs.")
+        sample = Reader(plan, skip_bad=order.skip_bad, options=order.options)
+        self._inputs = inputs.choose(order, self._model, sample)
+        self._kept = Kept(order.keep, sample, self._inputs.wanted, order.options)
+        wanted = self._inputs.wanted | self._kept.wanted
+        self._partitions = {name: wanted.pop(name) for name in sample.partition_columns if name in wanted}
+        self._scanner = Scanner(order.options, wanted)
+
+    def score(self, split: Split) -> Iterator[tuple[pa.Table | None, int]]:
+        """Runs of rows, each with the number of records that were skipped."""
+        file = self._plan.files[split.file]
+        with contextlib.closing(self._scanner.scan(file, split)) as blocks:
+            for block in blocks:
+                if isinstance(block, Damage):
+                    self._skip(file, block)
+                    yield None, block.rows
+                else:
+                    yield self._score(file, block)
+
+    def _score(self, file: DataFile, block: Block) -> tuple[pa.Table | None, int]:
+        # A column that is only kept may have a type that no feature can have.
+        decoded = block.decode() if block.table is None else columnar.decode(block.table, self._inputs.wanted)
+        for name, value in file.partition:
+            if name in self._partitions:
+                decoded.cells[name] = partition_cells(value, self._partitions[name], block.rows)
+        fed, kept = self._inputs.read(block, decoded), self._kept.read(file, block, decoded)
+        for row in sorted(decoded.bad)[:MAX_WARNINGS]:
+            self._skip(file, Damage(block.place(row), decoded.bad[row]))
+        if decoded.bad:
+            good = np.setdiff1d(np.arange(block.rows), list(decoded.bad))
+            fed, kept = {name: column[good] for name, column in fed.items()}, [array.take(good) for array in kept]
+        try:
+            results = self._model.run(fed)
+        except tf.errors.InvalidArgumentError as error:
+            cause = error.message.partition("Original stack trace for")[0].strip()[-1000:]
+            where = f"{block.rows:,} records of {file.uri}, from {block.place(0)} on"
+            raise DataError(f"the model refused one of {where}:\n  {cause}") from error
+        if not results:
+            return None, block.rows
+        outputs = [pa.chunked_array([from_numpy(each[name]) for each in results]) for name in self._model.outputs]
+        return pa.table([*kept, *outputs], [*self._order.keep, *self._model.outputs]), len(decoded.bad)
+
+    def _skip(self, file: DataFile, damage: Damage) -> None:
+        if not self._order.skip_bad:
+            raise DataError(describe(file, damage))
+        if next(self._warnings) < MAX_WARNINGS:
+            logging.warning("skipping %s of %s. %s", damage.place, file.uri, damage.cause)
