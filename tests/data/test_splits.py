@@ -86,7 +86,10 @@ def test_splits_hold_each_record_once_and_resume_anywhere(tmp_path, monkeypatch,
         assert [start, *(chunk.end for chunk in reader.read(split, start))][-1] == len(shares[split])
 
 
-def test_a_payload_of_tfrecords_longer_than_a_split_misleads_nothing(tmp_path):
+@pytest.mark.parametrize("searched", [False, True])
+def test_a_payload_of_tfrecords_longer_than_a_split_misleads_nothing(tmp_path, monkeypatch, searched):
+    if searched:
+        search_for_boundaries(monkeypatch)
     path = write_tfrecords(tmp_path / "a", [{"id": i, "pad": DECOY * (3000 if i % 5 == 0 else 30)} for i in range(40)])
     assert len(open_reader(path).plan.splits) > 7
     assert read_lists(path, ID) == {"id": list(range(40))}
@@ -95,8 +98,8 @@ def test_a_payload_of_tfrecords_longer_than_a_split_misleads_nothing(tmp_path):
 @pytest.mark.parametrize("skip_bad", [False, True])
 def test_a_search_that_is_misled_stops_the_job(tmp_path, monkeypatch, skip_bad):
     search_for_boundaries(monkeypatch)
-    path = write_tfrecords(tmp_path / "a", [{"id": 0, "pad": DECOY * 1000}, {"id": 1}])
-    with pytest.raises(DataError, match=r"record 1 \(byte 0\) holds TFRecords itself"):
+    path = write_tfrecords(tmp_path / "a", [*[{"id": 1}] * 100, {"id": 0, "pad": DECOY * 1000}, {"id": 1}])
+    with pytest.raises(DataError, match=r"record 101 \(byte [\d,]+\) holds TFRecords itself"):
         ids_of(open_reader(path, ID, skip_bad=skip_bad), 0)
 
 

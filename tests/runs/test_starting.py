@@ -2,9 +2,11 @@
 
 import json
 import re
+import signal
 import socket
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -176,3 +178,37 @@ for _ in range(2):
 """
     first, second = user.start(sys.executable, "-c", probe).result().out.split()
     assert first == second
+
+
+def test_importing_everything_defines_only_our_six_flags(user):
+    probe = """
+import tensorflow
+from absl.flags import FLAGS
+before = set(FLAGS)
+from yarn_bootstrap import *
+print(*sorted(set(FLAGS) - before))
+"""
+    names = user.start(sys.executable, "-c", probe).result().out.split()
+    assert names == ["ckp_dir", "data_dir", "job_name", "ps_hosts", "task_index", "worker_hosts"]
+
+
+def test_ctrl_c_stops_a_local_run_with_a_checkpoint_and_leaves_no_process(user):
+    run = user.launch("run", "ymnist", "--", "--train_steps=100000000")
+    run.training()
+    family = family_of(run.process.pid)
+
+    run.process.send_signal(signal.SIGINT)
+
+    result = run.result()
+    assert (result.code, result.json["state"]) == (130, "stopped") and not any(map(alive, family))
+    assert saved(result.json["ckp_dir"])["global_step"] == result.json["global_step"] > 0
+
+
+def test_the_job_in_the_readme_learns(user):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    (user.folder / "prices.py").write_text(re.search(r"(?s)```python\n(.*?)```", readme)[1])
+    (user.folder / "prices.csv").write_text("area,price\n" + "".join(f"{n % 90},{3 * (n % 90)}\n" for n in range(3000)))
+
+    status = user("run", "prices.py", "--", "--data_dir", "prices.csv", "--epochs", "5").succeeded()
+
+    assert status["examples"] == 15_000 and saved(status["ckp_dir"])["Variable"] == pytest.approx(3, abs=0.3)

@@ -1,6 +1,7 @@
 """TFRecord framing: writing it, reading it, and finding where a record starts in the middle of a file."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -116,22 +117,32 @@ def walk(file: BinaryIO, offset: int, size: int) -> Iterator[int]:
 
 
 def search(file: BinaryIO, offset: int, size: int) -> int:
-    """The first place from `offset` on where headers form a chain to the end, or over LOOK_AHEAD_BYTES; else `size`.
+    """The first place from `offset` on where headers form a chain to the end, or over the look-ahead; else `size`.
 
     Records inside a payload form a chain too, but it breaks where that payload ends. So only a payload longer than
     the look-ahead can mislead this, and whoever reads up to the answer from a true record finds that out.
     """
-    broken: set[int] = set()
+    ahead, broken = _look_ahead(file, size), set[int]()
     for base in range(offset, size, PIECE_BYTES):
         file.seek(base)
         for start in (_headers_in(file.read(PIECE_BYTES + HEADER_BYTES - 1)) + base).tolist():
             if start in broken:
                 continue
             for reached in walk(file, start, size):
-                if reached == size or reached - start >= LOOK_AHEAD_BYTES:
+                if reached == size or reached - start >= ahead:
                     return start
                 broken.add(reached)
     return size
+
+
+def _look_ahead(file: BinaryIO, size: int) -> int:
+    """LOOK_AHEAD_BYTES, or several times the longest of the file's first records, if that is more."""
+    longest = 0
+    for start, end in itertools.pairwise(walk(file, 0, size)):
+        longest = max(longest, end - start)
+        if end >= LOOK_AHEAD_BYTES // 4:
+            break
+    return max(LOOK_AHEAD_BYTES, 8 * longest)
 
 
 @functools.cache

@@ -97,10 +97,11 @@ def run(request: Request, code: Sequence[str], interrupts: Interrupts) -> Status
     require_tensorflow()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="yarn-bootstrap-")))  # ours alone to open
-        search = [*shipping.local_paths(code, folder), *([] if request.job.endswith(".py") else [str(Path.cwd())])]
-        check_job(request.job, search)
-        paths.check_data(request.args, on_cluster=False)
-        ckp_dir = paths.path_flag(request.args, "ckp_dir", on_cluster=False)
+        with interrupts.immediate():
+            search = [*shipping.local_paths(code, folder), *([] if request.job.endswith(".py") else [str(Path.cwd())])]
+            check_job(request.job, search)
+            paths.check_data(request.args, on_cluster=False)
+            ckp_dir = paths.path_flag(request.args, "ckp_dir", on_cluster=False)
 
         entry = registry.Entry(registry.new_local_id(), request.title, f"unix:{folder}/supervisor")
         logs = registry.home() / "logs" / entry.id
