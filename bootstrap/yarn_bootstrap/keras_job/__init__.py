@@ -1,0 +1,1 @@
+"""Training a compiled Keras 3 model over several machines."""

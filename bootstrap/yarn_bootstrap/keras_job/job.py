@@ -1,0 +1,78 @@
+"""The base class of a job that trains a Keras model."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.cluster import link
+from yarn_bootstrap.data.dataset import Dataset, open_data
+from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.job import YarnBootstrap
+from yarn_bootstrap.job_flags import FLAGS, setting, training_flags
+from yarn_bootstrap.keras_job import limits, result, step
+from yarn_bootstrap.keras_job.mirror import Mirror, eager_mode
+from yarn_bootstrap.training.export import Export
+
+
+class KerasJob(YarnBootstrap):
+    """Subclass it, write `model` and `prepare`, and call `start()` under `if __name__ == "__main__"`.
+
+    It takes the training flags. Call `training_flags` first to give them other defaults.
+    """
+
+    def model(self) -> keras.Model:
+        """A compiled Keras 3 model. Each worker calls this once, eagerly; the chief's weights start the training."""
+        raise JobError(f"{type(self).__name__} defines no `model`")
+
+    def prepare(self, batch: Mapping[str, tf.Tensor]) -> tuple[Any, ...]:
+        """(inputs, labels) or (inputs, labels, sample weights), made of the batch's features by TensorFlow's ops."""
+        raise JobError(f"{type(self).__name__} defines no `prepare`")
+
+    def data(self) -> tuple[Dataset, Dataset | None]:
+        """The training data, and the test data if there is any."""
+        return open_data()
+
+    def start(self, unused_args: Sequence[str] | None = None) -> None:
+        training_flags(batch_size=32, learning_rate=None)
+        super().start(unused_args)
+
+    def worker_do(self, server: Any, cluster_spec: tf.train.ClusterSpec, task_id: int) -> None:
+        limits.check_backend()
+        own = link.current()
+        train, test = self.data()
+        has_an_end = setting("epochs") or setting("train_steps") or setting("early_stop")
+        batch = train.shuffle_batch(FLAGS.batch_size, epochs=None if has_an_end else 1)
+        with eager_mode(), self.busy():
+            keras.utils.set_random_seed(setting("seed"))
+            model = self._checked_model()
+            step.build(model, self._prepared, batch)
+            tf.set_random_seed(setting("seed") + max(task_id, 0))  # for what draws from tf.random
+        mirror = Mirror(model, max(task_id, 0))
+        loss, train_op = step.training_step(own, mirror, self._prepared, batch)
+        outcome = result.Result(mirror, test, self._prepared, batch)
+        export = Export(batch, **result.outputs(mirror, self._prepared, batch)) if setting("export_dir") else None
+        with self.session(server, loss=loss, evaluation=outcome, export=export) as session:
+            while not session.should_stop():
+                session.run(train_op)
+        if task_id == 0:
+            own.note(f"the Keras model is in {outcome.save(own, FLAGS.ckp_dir)}")
+
+    def _graph(self) -> AbstractContextManager[object]:
+        return tf.Graph().as_default()  # Keras needs TensorFlow 2's behaviour, so that stays on
+
+    def _prepared(self, batch: step.Batch) -> tuple[Any, Any, Any]:
+        data = self.prepare(dict(batch))
+        if not isinstance(data, tuple) or len(data) not in (2, 3):
+            raise JobError("`prepare` must return a tuple: (inputs, labels) or (inputs, labels, sample weights)")
+        return keras.utils.unpack_x_y_sample_weight(data)
+
+    def _checked_model(self) -> keras.Model:
+        model = self.model()
+        cluster = link.current().cluster
+        limits.check_model(model, in_step=setting("update") == "sync" or not (cluster and cluster["ps"]))
+        if FLAGS["learning_rate"].present:
+            limits.set_learning_rate(model.optimizer, FLAGS.learning_rate)
+        return model

@@ -1,0 +1,195 @@
+"""Kinds of Keras model, each made and trained in this process: those that match `fit`, and those that are refused."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from keras import layers
+
+from yarn_bootstrap import KerasJob
+from yarn_bootstrap.errors import JobError, UsageError
+from yarn_bootstrap.keras_job import limits, result, step
+from yarn_bootstrap.keras_job.mirror import Mirror, eager_mode
+
+X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
+Y = X[:, :1] * X[:, 1:2]
+
+
+def compiled(*stack, optimizer="adam", kind=keras.Sequential, **how):
+    model = kind([*stack, layers.Dense(1)])
+    model.compile(optimizer, "mse", **how)
+    return model
+
+
+def as_given(batch):
+    return batch["x"], batch["y"], None
+
+
+def mirrored(make, worker=0, in_step=True, prepare=as_given):
+    batch = {"x": tf.constant(X), "y": tf.constant(Y)}
+    with eager_mode():
+        keras.utils.set_random_seed(5)
+        limits.check_model(model := make(), in_step)
+        step.build(model, prepare, batch)
+    return Mirror(model, worker), prepare, batch
+
+
+def started_session():
+    session = tf.Session()
+    session.run(tf.global_variables_initializer())
+    session.run([tf.local_variables_initializer(), tf.tables_initializer()])
+    return session
+
+
+class Subclassed(keras.Model):
+    """Built at its first call, with a loss of its own and noise that has no seed."""
+
+    def __init__(self, **how):
+        super().__init__(**how)
+        self.hidden, self.last, self.unused = layers.Dense(4, "relu"), layers.Dense(1), self.add_weight((2,))
+
+    def call(self, inputs, training=False):
+        hidden = self.hidden(inputs)
+        self.add_loss(0.1 * keras.ops.mean(hidden**2))
+        return self.last(hidden + 0 * keras.random.normal(()))
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None):
+        return keras.ops.mean(keras.ops.abs(y - y_pred) * tf.cast(tf.sign(y) == 1, tf.float32)) + sum(self.losses)
+
+
+def subclassed():
+    model = Subclassed()
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9, clipvalue=0.2))
+    return model
+
+
+def mixed_precision():
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(0.01), 2.0**18, dynamic_growth_steps=2)
+    return compiled(layers.Dense(4, dtype="mixed_float16"), optimizer=optimizer)
+
+
+def accumulating():
+    return compiled(layers.Dense(4), optimizer=keras.optimizers.Nadam(0.01, gradient_accumulation_steps=3))
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize("make", [subclassed, mixed_precision, accumulating])
+def test_it_matches_fit(make):
+    with tf.Graph().as_default():
+        mirror, prepare, batch = mirrored(make)
+        _, train_op = step.training_step(None, mirror, prepare, batch)
+        with started_session() as session:
+            for _ in range(7):
+                session.run(train_op)
+            assert mirror.pull(session) == 7
+
+    keras.utils.set_random_seed(5)
+    theirs = make()
+    theirs.fit(X, Y, epochs=7, shuffle=False, verbose=0)
+    state = [[*model.weights, *model.optimizer.variables] for model in (mirror.model, theirs)]
+    for mine, other in zip(*state, strict=True):
+        np.testing.assert_allclose(mine.numpy(), other.numpy(), rtol=2e-3, atol=1e-5, err_msg=mine.path)
+
+
+def test_a_saved_model_starts_from_its_weights(tmp_path):
+    before = compiled(keras.Input((3,)), layers.Dense(4))
+    before.fit(X, Y, verbose=0)
+    before.save(tmp_path / "before.keras")
+    with tf.Graph().as_default():
+        outputs = result.outputs(*mirrored(lambda: keras.saving.load_model(tmp_path / "before.keras")))
+        with started_session() as session:
+            outputs, iterations = session.run([outputs, *tf.global_variables("optimizer/0")])
+    assert outputs["output"] == pytest.approx(before(X).numpy(), abs=1e-6) and iterations == 1
+
+
+def test_vocabularies_come_along_wherever_they_were_made():
+    adapted = layers.TextVectorization(output_sequence_length=2)
+    adapted.adapt(["b a b", "b c a"])
+
+    def look_up(words):
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["c", "b"], [7, 8]), -1)
+        return adapted(words), layers.StringLookup(vocabulary=["c", "b"])(words), table.lookup(words)
+
+    with tf.Graph().as_default():
+        found = mirrored(compiled)[0].call(look_up, tf.constant(["b", "c", "a z"]), effects=False)
+        with started_session() as session:
+            found = [each.tolist() for each in session.run(found)]
+    assert found == [[[2, 0], [4, 0], [3, 1]], [2, 1, 0], [8, 7, -1]]
+
+
+def test_dropout_differs_between_workers_and_steps_and_the_names_do_not():
+    masks, names = [], []
+    for worker in (0, 1):
+        with tf.Graph().as_default():
+            dropping = mirrored(lambda: compiled(layers.Dropout(0.5, seed=1)), worker)[0]
+            mask = dropping.call(functools.partial(dropping.model.layers[0], training=True), tf.ones([40, 3]))
+            with started_session() as session:
+                masks += [session.run(mask).tobytes() for _ in range(2)]
+            names.append(sorted(each.op.name for each in tf.global_variables()))
+    assert len(set(masks)) == 4
+    assert names[0] == names[1] == ["global_step", "model/0", "model/1", *(f"optimizer/{n}" for n in range(5))]
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+class Unsavable(layers.Layer):
+    def __init__(self, thing):
+        super().__init__()
+
+    def call(self, inputs):
+        return inputs
+
+
+def frozen():
+    model = compiled(keras.Input((3,)))
+    model.trainable = False
+    return model
+
+
+REFUSED = {
+    "a model of type builtins.NoneType": lambda: None,
+    "an uncompiled model": lambda: keras.Sequential([layers.Dense(1)]),
+    "a custom train_step .OwnStep": lambda: compiled(kind=OwnStep),
+    "run_eagerly": lambda: compiled(run_eagerly=True),
+    "use_ema": lambda: compiled(optimizer=keras.optimizers.Adam(use_ema=True)),
+    "gradient_accumulation_steps.*--update sync": accumulating,
+    "stateful=True .in memory": lambda: compiled(layers.GRU(2, stateful=True, name="memory")),
+    "synchronized=True": lambda: compiled(layers.BatchNormalization(synchronized=True)),
+    "a model with no trainable weights": frozen,
+    "a model that cannot be saved(?s:.*)Unsavable": lambda: compiled(Unsavable(object())),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_is_not_supported_is_refused_by_name(name):
+    with tf.Graph().as_default(), pytest.raises(JobError, match=f"does not support {name}"):
+        mirrored(REFUSED[name], in_step=False)
+
+
+def test_another_backend_is_refused(monkeypatch):
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(JobError, match="jax backend"):
+        KerasJob().worker_do("", None, 0)
+
+
+def test_a_prepare_that_returns_no_labels_is_refused():
+    job = KerasJob()
+    job.prepare = lambda batch: batch["x"]
+    with tf.Graph().as_default(), pytest.raises(JobError, match="must return a tuple"):
+        mirrored(compiled, prepare=job._prepared)
+
+
+def test_the_flag_replaces_a_rate_and_not_a_schedule():
+    wrapped = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1))
+    limits.set_learning_rate(wrapped, 0.5)
+    assert float(wrapped.inner_optimizer.learning_rate) == 0.5
+
+    scheduled = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.25, 100))
+    limits.set_learning_rate(scheduled, 0.25)  # as when the job made it from the flag
+    with pytest.raises(UsageError, match="cannot replace the schedule CosineDecay"):
+        limits.set_learning_rate(scheduled, 0.5)
