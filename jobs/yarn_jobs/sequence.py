@@ -39,7 +39,7 @@ def map_fun(args: Any, ctx: Any) -> None:
         server.join()
 
     train, test = open_data(args.data_dir) if args.data_dir else open_mnist()
-    if digits := list(train.features) == ["image_raw", "label"]:
+    if digits := len(train.features) == 2:  # an image and a label
         train, test = open_mnist(args.data_dir)
     feed = ctx.get_data_feed(data=train)
     # TFRecord features have no order of their own, so a name or a list says more than a place.
