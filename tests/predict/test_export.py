@@ -1,6 +1,7 @@
 """Exports are made in this process, and loaded in one that cannot import the package."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from support.stock import serve
 from yarn_bootstrap import storage
+from yarn_bootstrap.cluster import link
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.storage import plugin
@@ -125,3 +127,18 @@ def test_a_version_on_hdfs_is_whole_or_absent_and_follows_the_highest(hdfs_dir):
     assert tf.train.load_variable(version + "/variables/variables", "scale") == 3
     about = json.loads(storage.read_bytes(storage.join(version, versions.ABOUT)))
     assert about == {"version": 1, "run": None, "checkpoint": prefix, "defaults": {"word": "\xff", "the/x y": [1, 2]}}
+
+
+def test_a_run_exports_once_and_clears_up_after_its_lost_chief(tmp_path, monkeypatch):
+    own = SimpleNamespace(briefing=SimpleNamespace(run_id="first"), ask=lambda method: None)
+    monkeypatch.setattr(link, "_current", own)
+    (tmp_path / ".unfinished-first/lost").mkdir(parents=True)
+    (tmp_path / ".unfinished-other").mkdir()
+    with tf.Graph().as_default(), tf.Session() as session:
+        batch = queued_batch()
+        export = Export(batch, y=batch["id"] + 1)
+        written = [export.write(session, "ckpt-5", str(tmp_path)) for _ in range(2)]
+        own.briefing.run_id = "second"
+        written.append(export.write(session, "ckpt-5", str(tmp_path)))
+    assert written == [str(tmp_path / number) for number in "112"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".unfinished-other", "1", "2"]

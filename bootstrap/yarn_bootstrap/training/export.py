@@ -1,9 +1,11 @@
 """Writing the trained model as a SavedModel that needs nothing but TensorFlow."""
 
+import contextlib
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +61,9 @@ class Export:
                 return newest
         defaults = {name: _plain(features[name]) for name in self._part.features if name in features}
         about = {"version": versions.ABOUT_VERSION, **origin, "defaults": defaults}
-        with writing.staging(export_dir) as stage:
+        ours = f".unfinished-{origin['run'] or uuid.uuid4().hex}"
+        with _removing(storage.join(export_dir, ours)) as folder:  # with whatever a lost chief of this run left there
+            stage = writing.hidden_name(folder)
             self._build(session, checkpoint_prefix, stage)
             storage.write_bytes(storage.join(stage, versions.ABOUT), json.dumps(about).encode())
             if own:
@@ -106,6 +110,18 @@ class Export:
                 saver=_Copier(made, values, checkpoint),
             )
             builder.save()
+
+
+@contextlib.contextmanager
+def _removing(folder: str) -> Iterator[str]:
+    """A chief that has been replaced leaves the folder alone, since its successor may be writing there."""
+    try:
+        yield folder
+    finally:
+        if own := link.find_current():
+            own.ask("confirm")
+        if storage.stat(folder):
+            storage.remove(folder, recursive=True)
 
 
 class _Copier(tf.train.Saver):
