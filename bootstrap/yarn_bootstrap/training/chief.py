@@ -78,10 +78,12 @@ class Chief(tf.train.SessionRunHook):
     def end(self, session: tf.Session) -> None:
         wait_for("the other workers to finish", lambda: self._link.ask("close"), SUPERVISED)
         self._link.state.busy = True
+        began = time.monotonic()
         self.stop_saving.set()
         self._saving.join()  # bounded by the storage layer's deadlines
         self._steps.read(session)
         self._save(session, last=True)
+        self._link.update(checkpoint_seconds=time.monotonic() - began)
         if not self._steps.interrupted:
             self._deliver(session, self._link.state.checkpoint)
 
