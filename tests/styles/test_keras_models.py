@@ -11,7 +11,7 @@ from keras import layers
 from yarn_bootstrap import KerasJob
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.keras_job import limits, result, step
-from yarn_bootstrap.keras_job.mirror import Mirror, eager_mode
+from yarn_bootstrap.keras_job.mirror import Mirror, eagerly
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 Y = X[:, :1] * X[:, 1:2]
@@ -29,7 +29,7 @@ def as_given(batch):
 
 def mirrored(make, worker=0, in_step=True, prepare=as_given):
     batch = {"x": tf.constant(X), "y": tf.constant(Y)}
-    with eager_mode():
+    with eagerly():
         keras.utils.set_random_seed(5)
         limits.check_model(model := make(), in_step)
         step.build(model, prepare, batch)

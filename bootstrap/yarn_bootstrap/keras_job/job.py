@@ -13,7 +13,7 @@ from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.job import YarnBootstrap
 from yarn_bootstrap.job_flags import FLAGS, setting, training_flags
 from yarn_bootstrap.keras_job import limits, result, step
-from yarn_bootstrap.keras_job.mirror import Mirror, eager_mode
+from yarn_bootstrap.keras_job.mirror import Mirror, eagerly
 from yarn_bootstrap.training.export import Export
 
 
@@ -45,7 +45,7 @@ class KerasJob(YarnBootstrap):
         train, test = self.data()
         has_an_end = setting("epochs") or setting("train_steps") or setting("early_stop")
         batch = train.shuffle_batch(FLAGS.batch_size, epochs=None if has_an_end else 1)
-        with eager_mode(), self.busy():
+        with eagerly(), self.busy():
             keras.utils.set_random_seed(setting("seed"))
             model = self._checked_model()
             step.build(model, self._prepared, batch)

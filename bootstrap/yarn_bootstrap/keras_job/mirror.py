@@ -4,19 +4,27 @@ Keras code cannot run in a TensorFlow 1 graph. There `load_weights` makes ops th
 simply False. So it is traced as `fit` traces it, and the traced ops are copied, with the graph's variables put in.
 """
 
+import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tensorflow.python.eager.context import eager_mode  # not a thread, since Keras keeps its settings for each thread
+from tensorflow.python.eager.context import eager_mode
 from tensorflow.python.trackable.resource import ResourceTracker, resource_tracker_scope
 
 from yarn_bootstrap.keras_job import limits
 
 SEED_STRIDE = 1_000_003  # between the workers' seeds; far enough that no layer gets another layer's
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Step out of the training graph. Another thread would not do, since Keras keeps its settings for each thread."""
+    with tf.Graph().as_default(), eager_mode():  # even an eager table adds to the default graph's collections
+        yield
 
 
 class Mirror:
@@ -46,7 +54,7 @@ class Mirror:
     def pull(self, session: tf.Session) -> int:
         """Give the model the session's values, and return the global step."""
         step, values = session.run([self._step, list(self._shared.values())])
-        with eager_mode():
+        with eagerly():
             for original, value in zip(self._shared, values, strict=True):
                 original.deref().assign(value)
         return int(step)
@@ -54,7 +62,7 @@ class Mirror:
     def call(self, function: Callable[[Any], Any], argument: Any, effects: bool = True) -> Any:
         """`function(argument)` as ops of the graph. Without `effects`, it needs only what its result is made of."""
         given = _tensors(argument)
-        with eager_mode(), resource_tracker_scope(tracker := ResourceTracker()):
+        with eagerly(), resource_tracker_scope(tracker := ResourceTracker()):
             specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in given]
             traced = tf.function(lambda *flat: function(_packed(argument, flat))).get_concrete_function(*specs)
             captured = traced.captured_inputs
@@ -63,10 +71,7 @@ class Mirror:
         if effects:  # none may begin early, as weight decay would, while the gradients still need the weights
             with tf.control_dependencies([tf.group(given)]):
                 inputs = [tf.identity(tensor) if tensor.dtype == tf.resource else tensor for tensor in inputs]
-        definition = traced.graph.as_graph_def()
-        for node in definition.node:
-            if "_class" in node.attr:  # it would bind an op to a placeholder that is replaced
-                del node.attr["_class"]
+        definition = _unplaced(traced.graph.as_graph_def())
         results = [output.op.inputs[0].name for output in traced.outputs]  # an output itself waits for every effect
         actions = [op.name for op in traced.graph.control_outputs] if effects else []
         names = [tensor.name for tensor in traced.inputs]
@@ -103,6 +108,16 @@ class Mirror:
         return tf.Variable(start, name="local", trainable=False, collections=[tf.GraphKeys.LOCAL_VARIABLES])
 
 
+def _unplaced(definition: tf.GraphDef) -> tf.GraphDef:
+    """Without what binds an op to the eager runtime, or to a placeholder that is replaced."""
+    for node in [*definition.node, *(node for each in definition.library.function for node in each.node_def)]:
+        node.device = node.device.removeprefix("/job:localhost/replica:0/task:0")
+    for node in definition.node:
+        if "_class" in node.attr:
+            del node.attr["_class"]
+    return definition
+
+
 def _value_of(original: tf.Variable) -> tf.Tensor:
     """Not a constant, which would put the whole model in the graph."""
     value = tf.py_func(lambda: np.asarray(original.numpy()), [], original.dtype)
@@ -113,7 +128,7 @@ def _value_of(original: tf.Variable) -> tf.Tensor:
 def _table_behind(handle: tf.Tensor) -> tf.Tensor:
     """A handle does not lead to its table, which the user may keep anywhere."""
     tables = (each for each in gc.get_objects() if issubclass(type(each), tf.lookup.StaticHashTable.__base__))
-    with eager_mode():
+    with eagerly():
         table = next((each for each in tables if each.resource_handle is handle), None)
         if table is None:
             limits.refuse("a resource that is neither a variable nor a static table", "Use a Keras lookup layer.")

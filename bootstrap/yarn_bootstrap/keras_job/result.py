@@ -1,7 +1,8 @@
 """What comes of a trained Keras model: its metrics, the outputs to export, and a `.keras` file."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import keras
 import numpy as np
@@ -13,7 +14,7 @@ from yarn_bootstrap.data.dataset import Dataset
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.job_flags import FLAGS
 from yarn_bootstrap.keras_job import step
-from yarn_bootstrap.keras_job.mirror import Mirror, eager_mode
+from yarn_bootstrap.keras_job.mirror import Mirror, eagerly
 from yarn_bootstrap.training.evaluation import Evaluation
 
 
@@ -22,14 +23,22 @@ class Result(Evaluation):
 
     def __init__(self, mirror: Mirror, test: Dataset | None, prepare: step.Prepare, batch: step.Batch) -> None:
         self._mirror, self._data, self._features, self._step = mirror, test, step.specs_of(batch), 0
-        self._test_step = tf.function(lambda batch: mirror.model.test_step(prepare(batch)), [self._features])
+        self._test_step = tf.function(lambda batch: mirror.model.test_step(prepare(batch)))
+        self._traces: dict[int, Callable[..., Any]] = {}
         if test is not None:
-            with eager_mode():
-                self._test_step.get_concrete_function()  # so that a metric that does not fit fails before training
+            with eagerly():
+                self._traced_for(FLAGS.batch_size)  # so that a metric that does not fit fails before training
+
+    def _traced_for(self, rows: int) -> Callable[..., Any]:
+        """Keras weighs each output's loss by the size of its batch only if it knows that size when it traces."""
+        if rows not in self._traces:
+            specs = {name: tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype) for name, spec in self._features.items()}
+            self._traces[rows] = self._test_step.get_concrete_function(specs)
+        return self._traces[rows]
 
     def run(self, session: tf.Session) -> dict[str, float]:
         self._step = self._mirror.pull(session)
-        with eager_mode():
+        with eagerly():
             return {} if self._data is None else self._measure(self._data)
 
     def _measure(self, data: Dataset) -> dict[str, float]:
@@ -38,7 +47,8 @@ class Result(Evaluation):
         for columns in data.scan(FLAGS.batch_size):
             if missing := self._features.keys() - columns.keys():
                 raise DataError(f"the test data has no feature named {', '.join(sorted(missing))}")
-            logs = self._test_step({name: columns[name] for name in self._features})
+            batch = {name: tf.constant(columns[name], spec.dtype) for name, spec in self._features.items()}
+            logs = self._traced_for(len(next(iter(columns.values()))))(batch)
         if logs is None:
             raise DataError("the test data holds no usable record")
         metrics = {}
@@ -50,7 +60,7 @@ class Result(Evaluation):
 
     def save(self, link: Link, folder: str) -> str:
         uri = storage.join(folder, f"model-{self._step}.keras")
-        with tempfile.TemporaryDirectory() as scratch, eager_mode():
+        with tempfile.TemporaryDirectory() as scratch, eagerly():
             self._mirror.model.save(f"{scratch}/model.keras")
             link.ask("confirm")
             storage.upload(f"{scratch}/model.keras", uri, overwrite=True)
