@@ -44,17 +44,14 @@ def map_fun(args: Any, ctx: Any) -> None:
     feed = ctx.get_data_feed(data=train)
     # TFRecord features have no order of their own, so a name or a list says more than a place.
     label = "label" if "label" in feed.columns else feed.columns[-1]
-    values = [name for name in feed.columns if train.features[name].shape] or [
-        c for c in feed.columns[2:] if c != label
-    ]
+    lists = [name for name in feed.columns if train.features[name].shape]
+    values = lists or [name for name in feed.columns[2:] if name != label]
 
     def arrays(columns: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         rows = len(columns[label])
         numbers = [np.asarray(columns[name], np.float32).reshape(rows, -1) for name in values]
         if not (count := sum(each.shape[1] for each in numbers)) or count % args.timesteps:
-            raise ValueError(
-                f"a row has {count} numbers besides its ids and label, but --timesteps is {args.timesteps}"
-            )
+            raise ValueError(f"a row's {count} numbers do not divide into --timesteps {args.timesteps}")
         return np.hstack(numbers).reshape(rows, args.timesteps, -1) / (255 if digits else 1), np.array(columns[label])
 
     with tf.device(tf.train.replica_device_setter(worker_device=f"/job:worker/task:{ctx.task_index}", cluster=cluster)):
