@@ -22,6 +22,7 @@ _TRAINING_DEFAULTS: dict[str, Any] = {
     "reset_data_position": False,
     "update": "async",
     "replicas_to_aggregate": None,
+    "local_steps": None,
     "export_dir": None,
     "early_stop": None,
     "best_metric": None,
@@ -44,7 +45,7 @@ _define(flags.DEFINE_string, "worker_hosts", "", "HOST:PORT of each worker, with
 
 
 def _define_update(name: str, default: str, text: str, **checks: Any) -> None:
-    flags.DEFINE_enum(name, default, ["async", "sync"], text, **checks)
+    flags.DEFINE_enum(name, default, ["async", "sync", "local"], text, **checks)
 
 
 def training_flags(*, batch_size: int, learning_rate: float | None, train_steps: int | None = None) -> None:
@@ -74,8 +75,9 @@ def training_flags(*, batch_size: int, learning_rate: float | None, train_steps:
         (flags.DEFINE_string, "eval_data", "The test data, if --data_dir has no test part.", {}),
         (flags.DEFINE_bool, "skip_bad_records", "Count damaged records and go on, in place of failing.", {}),
         (flags.DEFINE_bool, "reset_data_position", "Resume the model, but start the data afresh.", {}),
-        (_define_update, "update", "Apply each worker's gradients at once, or the mean of all workers'.", {}),
+        (_define_update, "update", "Apply gradients at once, as a mean of all workers', or on the worker.", {}),
         (flags.DEFINE_integer, "replicas_to_aggregate", "Gradients in a sync step; the rest drop.", {"lower_bound": 1}),
+        (flags.DEFINE_integer, "local_steps", "Steps between two pushes of --update local.", {"lower_bound": 1}),
         (flags.DEFINE_string, "export_dir", "Where a new version of the SavedModel goes.", {}),
         (flags.DEFINE_integer, "early_stop", "Stop after so many evaluations with no new best.", {"lower_bound": 1}),
         (flags.DEFINE_string, "best_metric", "What the evaluator judges by. By default its first metric.", {}),
@@ -123,6 +125,8 @@ def parse(unused_args: Sequence[str] | None) -> None:
         raise UsageError(f"the job has no flag --{error.flagname}.{hint}") from None
     except flags.Error as error:
         raise UsageError(str(error)) from None
+    if setting("update") != "local":
+        refuse("that needs --update local", "local_steps")
     if setting("epochs") and FLAGS["train_steps"].using_default_value:
         FLAGS["train_steps"].value = None
 

@@ -96,6 +96,11 @@ class TaskState:
     skipped: int = 0
     dropped: int = 0  # batches that came too late for their synchronous step
     seconds: float = 0.0  # spent training
+    loop_seconds: float = 0.0  # under our session, from the end of its first step on; the next three are parts of it
+    input_seconds: float = 0.0
+    ps_seconds: float = 0.0
+    peer_seconds: float = 0.0  # waiting for other workers
+    checkpoint_seconds: float = 0.0  # for which a save held this task up
     checkpoint: str = ""
     export_dir: str = ""
     metrics: dict[str, float] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from yarn_bootstrap.cluster import account
 from yarn_bootstrap.cluster.messages import PS, WORKER, Container, Phase, Report
 
 Slot = tuple[str, int]
@@ -70,6 +71,7 @@ class Tally:
     restarts: list[Restart] = field(default_factory=list)
     seats: dict[Slot, Seat] = field(default_factory=dict)  # the last holder of each slot
     first_moved_at: float | None = None
+    last_moved_at: float = 0.0
     _latest: dict[int, Report] = field(default_factory=dict)
 
     def add(self, report: Report, now: float, steps: bool) -> bool:
@@ -92,6 +94,8 @@ class Tally:
         moved = report.ticks > before.ticks
         if moved and self.first_moved_at is None:
             self.first_moved_at = now
+        if moved:
+            self.last_moved_at = now
         if moved or report.phase == Phase.DONE or (not steps and report.phase == Phase.RUNNING):
             for restart in self.restarts:
                 concerned = restart.waits_for in (None, (report.role, report.index))
@@ -102,6 +106,9 @@ class Tally:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def time_spent(self) -> dict[str, float]:
+        return account.seconds(self._latest.values(), self.first_moved_at, self.last_moved_at)
 
     def totals(self) -> dict[str, Any]:
         seconds: dict[int, float] = {}

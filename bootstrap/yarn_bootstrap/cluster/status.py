@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from yarn_bootstrap.cluster import account
 from yarn_bootstrap.cluster.messages import Phase
 from yarn_bootstrap.cluster.policy import Policy
 from yarn_bootstrap.cluster.seats import Seat
@@ -27,6 +28,8 @@ def blank(run_id: str | None, **known: Any) -> Status:
         "dropped_batches": 0,
         "training_seconds": 0,
         "examples_per_second": None,
+        "time_spent": {},
+        "advice": None,
         "metrics": {},
         "restarts": 0,
         "restart_log": [],
@@ -49,8 +52,10 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
         {"task": r.task, "cause": r.cause, "effect": r.effect, "time": facts["started"] + r.at, "seconds": r.seconds}
         for r in tally.restarts
     ]
-    notes = list(tally.notes)
+    notes, spent = list(tally.notes), tally.time_spent()
     if earlier:
+        before = earlier.get("time_spent", {})
+        spent = {name: before.get(name, 0) + spent.get(name, 0) for name in before | spent}
         totals = {name: value + earlier[name] for name, value in totals.items()}
         notes = list(dict.fromkeys(earlier["notes"] + notes))
         restarts = [*earlier["restart_log"], _lost_master(earlier, facts, tally.first_moved_at), *restarts]
@@ -65,6 +70,8 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
         "fraction": min(1, step / tally.last_step) if step and tally.last_step else fraction,
         "loss": tally.loss,
         "examples_per_second": totals["examples"] / totals["training_seconds"] if totals["training_seconds"] else None,
+        "time_spent": {name: round(seconds, 2) for name, seconds in spent.items()},
+        "advice": account.advice(spent) if outcome else None,
         "metrics": dict(tally.metrics),
         "restarts": len(restarts),
         "restart_log": restarts,

@@ -39,7 +39,7 @@ class Dataset:
         self._room = CACHED_BYTES if reader.plan.size <= CACHED_BYTES else 0
 
     def shuffle_batch(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> dict[str, Any]:
-        """Tensors from a queue, which a MonitoredTrainingSession or a Supervisor starts."""
+        """Tensors from a queue. Each run that needs them takes the next batch."""
         return outlets.shuffle_batch(self._feed(batch_size, epochs, seed), self.features, setting("seed", seed))
 
     def tf_dataset(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> tf.data.Dataset:
@@ -74,6 +74,7 @@ class Dataset:
         self._room *= epochs != 1
         own.ask("declare_input", len(FEEDS), plan.fingerprint, len(plan.splits), epochs, seed)
         FEEDS.append(Feed(own, len(FEEDS), self._read, batch_size, seed))
+        FEEDS[-1].features = self.features
         return FEEDS[-1]
 
     def _read(self, split: int, start: int) -> Iterator[Chunk]:

@@ -2,13 +2,14 @@
 
 import collections
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from yarn_bootstrap.cluster.ledger import Mark
 from yarn_bootstrap.cluster.link import Link
+from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.reader import Chunk
 from yarn_bootstrap.data.window import Columns, OpenSplit, Window, concatenate
 
@@ -25,8 +26,11 @@ class Feed:
         self, link: Link, number: int, read: Callable[[int, int], Iterator[Chunk]], batch_size: int, seed: int
     ) -> None:
         self.batch_size = batch_size
+        self.features: Mapping[str, Feature] = {}  # of the Dataset behind it
         self.rows_in_use = 0
         self.interrupted = False  # it ended because the run told it to
+        # While this is set, a batch counts only after `release`. It sends the worker's steps to the ps, and calls that.
+        self.push: Callable[[], None] | None = None
         self._link, self._number, self._read = link, number, read
         self._random = np.random.default_rng([seed, link.index])
         self._hand: collections.deque[OpenSplit] = collections.deque()
@@ -34,27 +38,26 @@ class Feed:
         self._reader = ThreadPoolExecutor(1, "feed")
         self._coming: Future[Window | None] | None = None
         self._handed: collections.deque[int] = collections.deque()  # sizes of the batches that are not yet committed
+        self._held = 0  # rows that are committed, and not yet released
         self._marks: dict[int, Mark | None] = {}
         self._acknowledged_at = 0.0
         self._began_at: float | None = None
         self._saw_records = self._exhausted = self._stopped = False
         self._stepped = False
 
-    def take(self, wait: bool = True) -> Columns | None:
-        """The next batch, or None at the end. Without `wait`: a full batch if one is at hand, or else None.
+    def take(self) -> Columns | None:
+        """The next batch, or None at the end. Commit all earlier ones first.
 
-        A batch is short only when nothing more is to be had for now. Commit all earlier ones before a call that waits.
+        A batch is short only when nothing more is to be had for now.
         """
         while not self._is_over() and self._unhanded() < self.batch_size:
-            if not wait and not (self._coming and self._coming.done()):
-                return None
+            began = time.monotonic()
             window, self._coming = (self._coming.result() if self._coming else self._read_window()), None
+            self._link.state.input_seconds += time.monotonic() - began
             if window:
                 self._windows.append(window)
                 self._link.state.skipped += window.skipped
                 self._settle(0)
-            elif not wait:
-                return None
             elif self._unhanded():
                 break
             elif not self._await_others():
@@ -83,11 +86,15 @@ class Feed:
 
     def _await_others(self) -> bool:
         """A worker that is lost gives its splits back, so the rest stay until all is done. The supervisor bounds it."""
-        if self._marks:
+        if self._held and self.push:
+            self.push()  # they may be waiting for these very rows
+        elif self._marks:
             self._acknowledge()
         elif not self._exhausted:
+            began = time.monotonic()
             self._link.ask("set_idle")
             time.sleep(0.05)
+            self._link.state.peer_seconds += time.monotonic() - began
         return not self._exhausted
 
     def _read_window(self) -> Window | None:
@@ -112,7 +119,14 @@ class Feed:
     def commit(self) -> None:
         """The batch in use, if there is one, has been trained on."""
         if self.rows_in_use:
-            count, self.rows_in_use = self._handed.popleft(), 0
+            self._held, self.rows_in_use = self._held + self._handed.popleft(), 0
+        if not self.push:
+            self.release()
+
+    def release(self) -> None:
+        """The ps has what was learned from every committed batch."""
+        if self._held:
+            count, self._held = self._held, 0
             self._link.state.examples += count
             self._link.state.seconds = time.monotonic() - (self._began_at or 0)
             self._settle(count)
@@ -139,6 +153,9 @@ class Feed:
         """Say what was trained on. Under our session, that is the batch in use only if a step has run since."""
         self.stop()
         self._reader.shutdown()  # or it could lease more after this worker has given its splits back
-        if self._stepped or not self._link.state.helper:
+        state, seconds = self._link.state, self._link.state.seconds
+        if self._stepped or not state.helper:
             self.commit()
+        if seconds and not state.helper:
+            state.seconds = seconds  # the job has gone on to save and evaluate since its last step
         self._acknowledge()

@@ -1,9 +1,7 @@
 """The three ways in which a feed reaches a model: a queue, tf.data, and NumPy."""
 
-import collections
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -14,7 +12,17 @@ from yarn_bootstrap.data.feed import Feed
 from yarn_bootstrap.data.window import Columns
 
 LENGTH_SUFFIX = "_length"
-T = TypeVar("T")
+READ_OP = "next_batch"
+
+
+class Queued(NamedTuple):
+    """The tensors that `shuffle_batch` made, and a way to get their next values without running them.
+
+    The class is also the key of their collection. TensorFlow would try to save one that has a string for its key.
+    """
+
+    tensors: dict[str, tf.Tensor]
+    take: Callable[[], Columns | None]
 
 
 def with_lengths(features: Mapping[str, Feature]) -> dict[str, Feature]:
@@ -38,21 +46,21 @@ def pad(columns: Columns, features: Mapping[str, Feature]) -> Columns:
 
 
 def numpy_batches(feed: Feed, features: Mapping[str, Feature]) -> Iterator[Columns]:
-    while True:
-        feed.commit()
-        if (columns := _reporting(feed.take)) is None:
-            return
-        feed.use()
-        yield pad(columns, features)
+    while (batch := _next_batch(feed, features)) is not None:
+        yield batch
 
 
-def _reporting(call: Callable[[], T]) -> T:
-    """Report a failure as it is, before TensorFlow wraps it, and even if the job should swallow it."""
+def _next_batch(feed: Feed, features: Mapping[str, Feature]) -> Columns | None:
+    feed.commit()
     try:
-        return call()
-    except Exception as error:
+        columns = feed.take()
+    except Exception as error:  # reported as it is, before TensorFlow wraps it, and even if the job should swallow it
         failure.report(link.current(), error)
         raise
+    if columns is None:
+        return None
+    feed.use()
+    return pad(columns, features)
 
 
 def _dtype(feature: Feature) -> tf.DType:
@@ -64,6 +72,7 @@ def tf_dataset(feed: Feed, features: Mapping[str, Feature]) -> tf.data.Dataset:
     dataset = tf.data.Dataset.from_generator(lambda: numpy_batches(feed, features), output_signature=signature)
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # a batch counts as trained on when the next is asked for
+    options.autotune.enabled = False  # with it, closing a distributed session takes many seconds
     return dataset.with_options(options)
 
 
@@ -71,64 +80,32 @@ def shuffle_batch(feed: Feed, features: Mapping[str, Feature], seed: int) -> dic
     """Batches through `tf.train.shuffle_batch`, whose queue holds one batch and keeps nothing back.
 
     An open queue never gives up its last `min_after_dequeue` records, and a closed one cannot take a lost worker's
-    splits. So the wide shuffle is the window's, and each step tells the queue how many records to give.
+    splits. So the wide shuffle is the window's, and each step tells the queue how many records to give. The step also
+    fills the queue: the feed reads ahead already, and a queue runner would cost a second `session.run` for each batch.
     """
     outputs = with_lengths(features)
-    queued = {name: feature for name, feature in outputs.items() if not feature.variable}
-    # A queue needs fixed shapes. What varies in length goes around it, and is put in its order afterwards.
-    around = {name: feature for name, feature in outputs.items() if feature.variable}
-    stage = _Stage(feed, features, queued, list(around))
+
+    def next_arrays() -> list[np.ndarray]:
+        if (batch := _next_batch(feed, features)) is None:
+            raise StopIteration  # which TensorFlow turns into OutOfRangeError, the usual end of input
+        return [np.arange(feed.rows_in_use, dtype=np.int32), *(batch[name] for name in outputs)]
+
     with tf.name_scope("input"), tf.device("/device:CPU:0"):
-        rows = tf.py_func(stage.for_queue, [], [tf.int32, *map(_dtype, queued.values())])
-        for tensor, shape in zip(rows, [(), *(feature.shape for feature in queued.values())], strict=True):
-            tensor.set_shape([None, *shape])
-        size, *padded = tf.py_func(stage.for_step, [], [tf.int32, *map(_dtype, around.values())])
-        size.set_shape([])
+        rows, *arrays = tf.py_func(next_arrays, [], [tf.int32, *map(_dtype, outputs.values())], name=READ_OP)
+        rows.set_shape([None])
+        batch = dict(zip(outputs, arrays, strict=True))
+        for name, tensor in batch.items():
+            tensor.set_shape([None, *outputs[name].shape])
+        # A queue needs fixed shapes. What varies in length goes around it, and is put in its order afterwards.
+        fixed = [name for name, feature in outputs.items() if not feature.variable]
         summaries = tf.get_collection(tf.GraphKeys.SUMMARIES)
-        shuffled = tf.train.shuffle_batch(rows, size, feed.batch_size, 0, seed=seed, enqueue_many=True)
+        queued = [rows, *(batch[name] for name in fixed)]
+        shuffled = tf.train.shuffle_batch(queued, tf.size(rows), feed.batch_size, 0, seed=seed, enqueue_many=True)
         tf.get_collection_ref(tf.GraphKeys.SUMMARIES)[:] = summaries  # how full this queue is tells nothing
         order, *tensors = shuffled if isinstance(shuffled, list) else [shuffled]
-        batch = dict(zip(queued, tensors, strict=True))
-        for (name, feature), tensor in zip(around.items(), padded, strict=True):
-            tensor.set_shape([None, *feature.shape])
-            batch[name] = tf.gather(tensor, order)
-    return {name: batch[name] for name in outputs}
-
-
-class _Stage:
-    """Passes each batch to the queue's runner, one step ahead of the step that will take it."""
-
-    def __init__(self, feed: Feed, features: Mapping[str, Feature], queued: Mapping[str, Feature], around: list[str]):
-        self._feed, self._features, self._queued, self._around = feed, features, queued, around
-        self._to_queue: collections.deque[Columns] = collections.deque()
-        self._to_step: collections.deque[Columns] = collections.deque()
-        self._staged = threading.Semaphore(0)
-
-    def for_queue(self) -> list[np.ndarray]:
-        """Returns no rows rather than wait long, so that the runner can see its session end."""
-        if not self._staged.acquire(timeout=0.1):
-            return [np.empty(0, np.int32), *(np.empty((0, *f.fixed_shape), f.dtype) for f in self._queued.values())]
-        batch = self._to_queue.popleft()
-        return [np.arange(_rows(batch), dtype=np.int32), *(batch[name] for name in self._queued)]
-
-    def for_step(self) -> list[np.ndarray]:
-        self._feed.commit()
-        if not self._to_step and not self._stage(wait=True):
-            raise StopIteration  # which TensorFlow turns into OutOfRangeError, the usual end of input
-        batch = self._to_step.popleft()
-        self._feed.use()
-        if _rows(batch) == self._feed.batch_size:  # a short one would mix with the next in the queue
-            self._stage(wait=False)
-        return [np.array(_rows(batch), np.int32), *(batch[name] for name in self._around)]
-
-    def _stage(self, wait: bool) -> bool:
-        if (columns := _reporting(lambda: self._feed.take(wait))) is not None:
-            batch = pad(columns, self._features)
-            self._to_step.append(batch)
-            self._to_queue.append(batch)
-            self._staged.release()
-        return columns is not None
-
-
-def _rows(batch: Columns) -> int:
-    return len(next(iter(batch.values())))
+        batch = {name: tf.gather(tensor, order) for name, tensor in batch.items() if name not in fixed}
+        batch |= zip(fixed, tensors, strict=True)
+        with tf.control_dependencies(tf.get_collection_ref(tf.GraphKeys.QUEUE_RUNNERS).pop().enqueue_ops):
+            batch = {name: tf.identity(batch[name]) for name in outputs}
+    tf.add_to_collection(Queued, Queued(batch, lambda: _next_batch(feed, features)))
+    return dict(batch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from yarn_bootstrap.cluster.account import LABELS
 from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.progress import Progress
 
@@ -22,6 +23,9 @@ class Display(Progress):
         elif step := status["global_step"]:
             total = status["last_step"] or (status["fraction"] and round(step / status["fraction"]))
             self.update(step, ", ".join(_figures(status)), total)
+        elif (rows := status["examples"]) and status["global_step"] is None:  # `predict`, or a job with no step
+            self._title, self._unit = "scoring" if status["job"].startswith("yarn_bootstrap.") else "reading", "rows"
+            self.update(rows, ", ".join(_figures(status)), status["fraction"] and round(rows / status["fraction"]))
 
     def say_once(self, *lines: str) -> None:
         for line in lines:
@@ -45,6 +49,9 @@ def summary(status: Status) -> str:
     rows["dropped batches"] = status["dropped_batches"]
     rows["restarts"] = status["restarts"]
     rows |= {name.replace("_", " "): f"{value:.4f}" for name, value in status["metrics"].items()}
+    spent = status.get("time_spent", {})
+    rows["time"] = ", ".join(f"{LABELS[name]} {seconds:,.1f} s" for name, seconds in spent.items() if seconds >= 0.05)
+    rows["advice"] = status.get("advice")
     rows["checkpoints"] = status["ckp_dir"]
     rows["export"] = status["export_dir"]
     lines = [f"  {name}: {value}" for name, value in rows.items() if value]

@@ -24,6 +24,8 @@ class Server(tf.train.Server):
             peers[WORKER] = {index: self._address}
         config = tf.ConfigProto(cluster_def=tf.train.ClusterSpec(peers).as_cluster_def())
         config.experimental.share_session_state_in_clusterspec_propagation = True
+        config.experimental.disable_thread_spinning = True  # it takes the core from a task that has work
+        _share_cores(cluster, self._address)
         # Spelled unlike `target`, or TensorFlow would take a short cut within the process that ignores `config`.
         alone = {"boot": [f"0.0.0.0:{self._address.rpartition(':')[2]}"]}
         super().__init__(alone, config=config)
@@ -31,6 +33,15 @@ class Server(tf.train.Server):
     @property
     def target(self) -> str:
         return f"grpc://{self._address}"
+
+
+def _share_cores(cluster: Mapping[str, Sequence[str]], address: str) -> None:
+    """TensorFlow would give each task all of the host's cores. In a container, its own have been set already."""
+    host = address.rpartition(":")[0]
+    workers = sum(each.rpartition(":")[0] == host for each in cluster[WORKER])
+    cores = max(1, len(os.sched_getaffinity(0)) // max(1, workers))
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(cores))
+    os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(max(4, cores)))  # some of these wait, for input
 
 
 class NoServer(str):

@@ -1,14 +1,21 @@
 """The hook that every worker trains under."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from yarn_bootstrap.cluster import failure
 from yarn_bootstrap.cluster.link import Link
+from yarn_bootstrap.cluster.messages import PS
 from yarn_bootstrap.data import feed
-from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.errors import ClusterError, JobError
 from yarn_bootstrap.training import updates
+from yarn_bootstrap.training.calls import Calls, leaves, ops_behind
+from yarn_bootstrap.training.local_steps import LocalSteps
+from yarn_bootstrap.training.timing import Timing
 
 _READS = ("Identity", "ReadVariableOp", "IsVariableInitialized", "VarIsInitializedOp")
 
@@ -19,7 +26,10 @@ class Steps(tf.train.SessionRunHook):
     def __init__(self, link: Link, step: tf.Variable, loss: tf.Tensor | None, last_step: int | None) -> None:
         self._link, self.variable, self._last = link, step, last_step or math.inf
         self._fetches = {"step": step} | ({} if loss is None else {"loss": loss})
-        self._together: updates.Synchronous | None = next(iter(tf.get_collection(updates.COLLECTION)), None)
+        update = next(iter(tf.get_collection(updates.COLLECTION)), None)
+        self._together = update if isinstance(update, updates.Synchronous) else None
+        self._local = update if isinstance(update, LocalSteps) else None
+        self._timing = Timing(link.state, uses_ps=bool(link.cluster and link.cluster[PS] and not self._local))
         self._told = self._trains = False
         self._known: dict[int, tuple[Any, bool]] = {}
 
@@ -34,28 +44,54 @@ class Steps(tf.train.SessionRunHook):
     def reached_last(self) -> bool:
         return (self._link.state.step or 0) >= self._last or self._link.orders.enough
 
+    def begin(self) -> None:
+        if self._local:
+            self._local.build(self.variable, self._last)
+
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        if self._local:
+            self._local.open(session, coord)
+        self._divert(session)
         self.read(session)
         if self.reached_last():
             self._stop_feeds()
             coord.request_stop()
 
+    def _divert(self, session: tf.Session) -> None:
+        """Take the runs that train out of the session's hands. All others still go its way."""
+        plain = session.run
+        step = self._local.run if self._local else functools.partial(self._fenced, Calls(session, plain).run)
+
+        def run(fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
+            if self._trains and isinstance(fetches, dict) and self in fetches:
+                return step(fetches, feed_dict, options, run_metadata)
+            if self._local:
+                self._local.mirror(fetches, feed_dict)
+            return plain(fetches, feed_dict, options, run_metadata)
+
+        session.run = run
+
+    def _fenced(self, run: Callable[..., Any], *args: Any) -> Any:
+        """What `watch` does for `Session.run`, which a prepared call goes around."""
+        try:
+            self._link.check_lease()
+            return run(*args)
+        except (tf.errors.UnavailableError, tf.errors.AbortedError, ClusterError) as error:
+            failure.halt(self._link, error)
+
     def before_run(self, context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
         # The loss goes only with a run that trains: with any other it would use up a batch, or lack its feed.
-        self._trains = any(map(self._advances, tf.nest.flatten(context.original_args.fetches)))
+        self._trains = any(map(self._advances, leaves(context.original_args.fetches)))
         if not self._trains:
             return tf.train.SessionRunArgs({"step": self.variable})
-        return tf.train.SessionRunArgs(self._fetches, self._together and self._together.feeds)
+        return tf.train.SessionRunArgs(
+            self._fetches, self._together and self._together.feeds, self._timing.before_step()
+        )
 
     def _advances(self, fetch: Any) -> bool:
         """Whether running `fetch` writes to the global step, or is a synchronous step."""
         if id(fetch) not in self._known:
-            element = self.variable.graph.as_graph_element(fetch) if isinstance(fetch, str) else fetch
-            seen, ahead = set(), [getattr(element, "op", element)]
-            while ahead:
-                if isinstance(op := ahead.pop(), tf.Operation) and op not in seen:
-                    seen.add(op)
-                    ahead += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+            seen = ops_behind(self.variable.graph, fetch)
             writers = [op for op in seen if op.type not in _READS and self.variable.op in (t.op for t in op.inputs)]
             pushes = bool(self._together and self._together.push in seen)
             self._known[id(fetch)] = fetch, pushes or bool(writers)  # the fetch is kept, so that its id stays its own
@@ -70,11 +106,15 @@ class Steps(tf.train.SessionRunHook):
             state.loss = loss if state.loss is None else 0.95 * state.loss + 0.05 * loss
         if self._together and self._trains:
             step = self._together.finish_step(context.session)
+        if self._trains:
+            self._timing.after_step(values.run_metadata)
         state.ticks += step != state.step
         state.step = step
         for each in feed.FEEDS if self._trains else ():
             each.stepped()
         if step + 1 >= self._last and not self._together:  # it may have been read before this run added to it
+            if self._local:
+                self._local.push()
             self.read(context.session)
         self._told = self._link.orders.finish and not self.reached_last()
         if self._told or self.reached_last():
@@ -86,6 +126,9 @@ class Steps(tf.train.SessionRunHook):
             each.stop()
 
     def end(self, session: tf.Session) -> None:
+        if self._local:
+            self._local.close()
+        self._timing.update()
         for each in feed.FEEDS:
             each.close()
         self._link.ask("leave")

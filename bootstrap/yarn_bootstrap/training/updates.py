@@ -1,6 +1,7 @@
-"""How a worker's gradients reach the variables: at once (`--update async`), or averaged with the others' (`sync`)."""
+"""How gradients reach the ps: at once (`--update async`), as a mean (`sync`), or several steps' together (`local`)."""
 
 import collections
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,8 +12,10 @@ from yarn_bootstrap.cluster.messages import PS
 from yarn_bootstrap.data import feed
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job_flags import setting
+from yarn_bootstrap.training.bundles import bundled
+from yarn_bootstrap.training.local_steps import LocalSteps
 
-COLLECTION = "yarn_bootstrap_update"  # holds the graph's Synchronous, or None for any other update of ours
+COLLECTION = "yarn_bootstrap_update"  # holds the graph's Synchronous or LocalSteps, or None if it has no ps
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Apply = Callable[[list[Gradient]], tf.Operation]
@@ -23,15 +26,25 @@ def train_op(link: Link, gradients: Sequence[Gradient], variables: Sequence[tf.V
 
     The gradients are of a mean over the batch.
     """
-    if setting("update") != "sync":
-        if setting("replicas_to_aggregate"):
-            raise UsageError("--replicas_to_aggregate needs --update sync")
-        return apply(list(gradients))
+    how = setting("update")
+    if how != "sync" and setting("replicas_to_aggregate"):
+        raise UsageError("--replicas_to_aggregate needs --update sync")
+    has_ps = link.cluster and link.cluster[PS]
+    if how == "async":
+        return apply(bundled(gradients, variables) if has_ps else list(gradients))
     if any(tf.get_collection(COLLECTION)):
-        raise JobError("--update sync takes one training op, and this job has made a second")
-    together = Synchronous(link, gradients, variables, apply) if link.cluster and link.cluster[PS] else None
+        raise JobError(f"--update {how} takes one training op, and this job has made a second")
+    if not has_ps:
+        tf.add_to_collection(COLLECTION, None)
+        if how == "local":
+            link.note("--update local changes nothing in a run with no ps")
+        return apply(list(gradients))
+    if how == "local":
+        tf.add_to_collection(COLLECTION, LocalSteps(link, gradients, variables))
+        return apply(list(gradients))
+    together = Synchronous(link, gradients, variables, apply)
     tf.add_to_collection(COLLECTION, together)
-    return together.push if together else apply(list(gradients))
+    return together.push
 
 
 class Synchronous:
@@ -69,18 +82,24 @@ class Synchronous:
         """After `push`: wait until the round has been applied, and return the global step."""
         quorum = setting("replicas_to_aggregate")
         rows = feed.FEEDS[0].rows_in_use if feed.FEEDS else 1
-        news = self._link.ask("arrive", self._round, rows, quorum)
+        news = self._ask("arrive", self._round, rows, quorum)
         while not news or "parts" in news:  # the supervisor bounds this wait
             if news:
                 keys, counts = zip(*news["parts"], strict=True)
                 session.run(self._apply, {self._keys: keys, self._weights: [n / sum(counts) for n in counts]})
-                news = self._link.ask("applied", int(session.run(tf.train.get_global_step(session.graph))), quorum)
+                news = self._ask("applied", int(session.run(tf.train.get_global_step(session.graph))), quorum)
             else:
-                news = self._link.ask("await_round", quorum)
+                news = self._ask("await_round", quorum)
         session.run(self._discard, self.feeds)
         self._round = news["round"]
         self._link.state.dropped += not news["counted"]
         return news["step"]
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        began = time.monotonic()
+        news = self._link.ask(method, *args)
+        self._link.state.peer_seconds += time.monotonic() - began
+        return news
 
 
 class _Shelf:
