@@ -13,6 +13,7 @@ from support.runs import ON_NODE
 from support.stock import serve
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli.main import main
+from yarn_bootstrap.training import versions
 
 ROWS = 100_000
 FIRST_ID = 2**63 - ROWS
@@ -38,6 +39,8 @@ def test_clicks_learns_over_two_ps_and_its_export_predicts(user, tmp_path):
     sums = tf.train.load_variable(status["checkpoint"], "deep/Adagrad")
     for half in np.array_split(sums > sums.min(), 2):
         assert 0.05 < half.any(axis=1).mean() < 0.15  # the rows of some 2,200 keys, and no others
+
+    assert versions.about(status["export_dir"])["defaults"]["price"] == 1
 
     result = user("predict", "export", "clicks/test.parquet", "scores", "--keep", "impression_id,clicked").succeeded()
     assert (result["records"], result["model"]) == (12_000, status["export_dir"])
