@@ -1,6 +1,7 @@
 """Kinds of Keras model, each made and trained in this process: those that match `fit`, and those that are refused."""
 
 import functools
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -79,7 +80,7 @@ def accumulating():
 def test_it_matches_fit(make):
     with tf.Graph().as_default():
         mirror, prepare, batch = mirrored(make)
-        _, train_op = step.training_step(None, mirror, prepare, batch)
+        _, train_op = step.training_step(SimpleNamespace(cluster=None), mirror, prepare, batch)
         with started_session() as session:
             for _ in range(7):
                 session.run(train_op)
