@@ -87,7 +87,7 @@ def test_from_a_wheel_the_three_commands_work(user, hadoop, home):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_from_a_git_url_submit_uploads_the_environment_once(user, hadoop, home):
-    tools = install(user, f"git+{ROOT.as_uri()}")
+    tools = install(user, f"git+file://localhost{ROOT}")
     job = (ROOT / "jobs/yarn_jobs/ymnist.py").read_text()
 
     uploads = []
