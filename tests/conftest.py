@@ -14,6 +14,7 @@ from yarn_bootstrap.minicluster import MiniCluster, Options
 SETTINGS = {
     "dfs.blocksize": str(2**20),  # so that small files cross block boundaries
     "yarn.nodemanager.pmem-check-enabled": "true",
+    "yarn.nodemanager.resource.memory.enforced": "false",  # or Hadoop 3 leaves that check to cgroups, which are off
     "yarn.nodemanager.container-monitor.interval-ms": "1000",
 }
 

@@ -226,6 +226,17 @@ def test_a_full_queue_fails_by_its_deadline_unless_fewer_workers_will_do():
     assert world.run().state == "succeeded" and world.policy.tally.seats[WORKER, 4].report.ticks
 
 
+@pytest.mark.parametrize("role", [PS, WORKER])
+def test_on_a_full_queue_workers_give_way_to_a_ps_or_the_chief(role):
+    world = World(workers=3, ps=1, capacity=4, last_step=400).training()
+    world.capacity = 2
+    for slot in [(WORKER, 2), (role, 0)]:
+        world.hurt(world.name_of(*slot), "Container preempted by scheduler")
+
+    assert world.run().state == "succeeded" and world.step >= 400
+    assert any("gave up its container" in note for note in world.policy.tally.notes)
+
+
 def test_a_ps_that_stalls_before_it_has_an_address_is_named():
     world = World()
     world.run(lambda: any(seat.slot == (PS, 1) for seat in world.policy.seats.values()))

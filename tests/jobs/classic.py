@@ -73,6 +73,7 @@ class Classic(YarnBootstrap):  # noqa: F405
                     stuck_in_the_job()
                 if steps == 10 and trouble == "eats" and int(os.environ["SKEIN_RESOURCE_MEMORY"]) < 2500:
                     self.eaten = b"x" * (1 << 30)
+                    time.sleep(60)
         if trouble == "raises_after":
             raise ValueError("a bug after the loop")
 

@@ -83,13 +83,13 @@ def test_training_goes_on_when_a_node_is_lost(user, hadoop, job):
 
 
 def test_a_task_that_is_killed_for_memory_returns_with_more(user, hadoop):
-    flags = ["--trouble=eats", "--last_step=1500", "--step_secs=0.02"]
-    result = user("submit", CLASSIC, *ON_NODE, "--worker-memory=1280", "--", *flags)
+    flags = ["--trouble=eats", "--last_step=1000", "--step_secs=0.02"]
+    result = user("submit", CLASSIC, *ON_NODE, "--worker-memory=1536", "--", *flags)
 
     status = result.succeeded()
     assert "physical memory used" in status["restart_log"][0]["cause"]
-    assert "ask for --worker-memory 2560MiB" in result.err
-    assert "--worker-memory 2560MiB" in application(hadoop, status["id"])["diagnostics"]
+    assert "ask for --worker-memory 3072MiB" in result.err
+    assert "--worker-memory 3072MiB" in application(hadoop, status["id"])["diagnostics"]
 
 
 def test_a_full_queue_is_shown_and_ends_by_its_deadline(user, hadoop):

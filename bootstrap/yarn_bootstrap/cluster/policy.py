@@ -23,6 +23,7 @@ from yarn_bootstrap.errors import STOPPED_EXIT_CODE, ClusterError, JobError, Usa
 
 FAILED_STARTS = 3  # containers of one role in a row that end before they report
 STORAGE_RETRIES = 3
+PS_FIRST_SECONDS, MAKE_ROOM_SECONDS = 8, 30
 LAST_WORDS_SECONDS = 4  # for stacks to arrive, or a ps to leave
 
 
@@ -92,7 +93,7 @@ class Policy:
         self._has_moved = False
         self._stop_since: float | None = None
         self._ending: tuple[Outcome, float] | None = None
-        self._now = 0.0
+        self._now = self._squeezed_since = self._made_room_at = 0.0
         self._actions = Actions()
 
     def step(self, snapshot: Snapshot, now: float) -> Actions:
@@ -258,7 +259,7 @@ class Policy:
             self._released = self._has_moved = False
             self._moved_at = None
             self._done.clear()
-            self.tally.step = None
+            self.tally.rolled_back = True
 
     def _resize(self, containers: Sequence[Container]) -> None:
         for seat in list(self.seats.values()):
@@ -270,13 +271,39 @@ class Policy:
                 self._addresses.pop(seat.slot, None)
         if not self._recover:
             return
+        ps_first = self._make_room(containers)
         for role in ROLES:
             held = [c for c in containers if c.role == role and c.id not in self.gone]
-            self._actions.add += [(role, self._size[role])] * (self.wanted[role] - len(held))
+            wanted = 0 if ps_first and role != PS else self.wanted[role]
+            self._actions.add += [(role, self._size[role])] * (wanted - len(held))
             staying = len(held) - sum(seat.leaving_since is not None for seat in self._role(role))
             requested = [container for container in held if container.state == "requested"]
-            for container in requested[: max(0, staying - self.wanted[role])]:
+            for container in requested[: max(0, staying - wanted)]:
                 self._dismiss(container.id)
+
+    def _make_room(self, containers: Sequence[Container]) -> bool:
+        """On a full queue, workers give way to a ps or the chief. Returns whether their requests must be withdrawn.
+
+        YARN serves our requests in order, so a worker's that does not fit holds up every later one.
+        """
+        requested = {c.role for c in containers if c.state == "requested" and c.id not in self.gone}
+        workers = sorted(self._role(WORKER), key=lambda seat: seat.slot)
+        chiefless = WORKER in requested and workers and workers[0].slot != CHIEF and CHIEF not in self._done
+        if not (PS in requested or chiefless):
+            self._squeezed_since = self._made_room_at = self._now
+        elif self._now - self._made_room_at > MAKE_ROOM_SECONDS and len(workers) > self._workers_needed() - bool(
+            chiefless
+        ):
+            self._made_room_at = self._now
+            self.tally.note(f"{workers[-1]} gave up its container, to make room for a ps or the chief")
+            self._dismiss(workers[-1].container.id)
+        return PS in requested and self._now - self._squeezed_since > PS_FIRST_SECONDS
+
+    def _workers_needed(self) -> int:
+        """Once training has begun, it can go on with the chief alone."""
+        if self.has_started and not self._plain:
+            return 1
+        return min(self._min_workers or self.wanted[WORKER], self.wanted[WORKER])
 
     def _is_finishing(self, seat: Seat, since: float) -> bool:
         """Whether a worker that was asked to leave has work to hand back, and time left for that."""
@@ -293,13 +320,11 @@ class Policy:
             self._released = self.has_started = True
 
     def _lacking(self, present: set[Slot]) -> dict[str, int]:
-        """How many of each role training cannot do without. Once it has begun, that is the ps and the chief."""
-        needed = min(self._min_workers or self.wanted[WORKER], self.wanted[WORKER])
-        needed = 1 if self.has_started and not self._plain else needed
+        """How many of each role training cannot do without."""
         workers = {slot for slot in present if slot[0] == WORKER}
         lacking = {
             PS: sum((PS, index) not in present for index in range(self.wanted[PS])),
-            WORKER: max(needed - len(workers), CHIEF not in present),
+            WORKER: max(self._workers_needed() - len(workers), CHIEF not in present),
         }
         return {role: int(count) for role, count in lacking.items() if count > 0}
 

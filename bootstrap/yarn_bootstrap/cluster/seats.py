@@ -62,6 +62,7 @@ class Tally:
     """Totals over all incarnations."""
 
     step: int | None = None
+    rolled_back: bool = False  # the next step that is reported may be lower
     last_step: int | None = None
     loss: float | None = None
     checkpoint: str = ""
@@ -82,7 +83,8 @@ class Tally:
         before = self._latest.get(report.incarnation, Report())
         self._latest[report.incarnation] = report
         if report.step is not None and report.step != before.step:
-            self.step = max(self.step or 0, report.step)
+            self.step = report.step if self.rolled_back else max(self.step or 0, report.step)
+            self.rolled_back = False
         if report.loss is not None and report.loss != before.loss:
             self.loss = report.loss
         self.last_step = report.last_step or self.last_step
