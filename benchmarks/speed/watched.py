@@ -1,0 +1,68 @@
+"""A shipped job as it is, with a hook that notes the time of each step."""
+
+import math
+import sys
+import time
+from pathlib import Path
+
+import scoring
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap import FLAGS
+
+tf.flags.DEFINE_string("log", None, "The folder for each worker's times.")
+tf.flags.DEFINE_bool("clicks", False, "In place of ymnist.")
+tf.flags.DEFINE_bool("race", False, "Report the seconds to the goal accuracy.")
+tf.flags.DEFINE_float("sleep", 0, "Seconds that stand in for computing the gradients.")
+tf.flags.DEFINE_float("saver_secs", 0, "Save with a plain Saver, between two steps.")
+
+if "--clicks" in sys.argv:
+    from yarn_jobs.clicks import Clicks as Job
+else:
+    from yarn_jobs.ymnist import Ymnist as Job
+
+
+class Watch(tf.train.SessionRunHook):
+    def __init__(self, job):
+        self._job, self._chief = job, FLAGS.task_index == 0
+        self._log = Path(FLAGS.log, f"steps-{FLAGS.task_index}").open("w", buffering=1)  # noqa: SIM115
+        self._weights, self._looks = tf.trainable_variables(), []
+        self._saver = tf.train.Saver(sharded=True) if FLAGS.saver_secs and self._chief else None
+        self._race, self._steps, self._saved_at = FLAGS.race and self._chief, 0, math.inf
+
+    def after_run(self, context, values):
+        now = time.time()
+        self._log.write(f"{now}\n")
+        self._steps += 1
+        if self._steps == 1:
+            self._began_at = self._saved_at = now
+        if self._race and self._steps % (scoring.LOOK_EVERY // 2) == 0:  # we take half of the steps
+            self._looks.append((context.session.run(self._weights), time.time() - self._began_at))
+        if self._saver and now - self._saved_at > FLAGS.saver_secs:
+            self._saver.save(context.session, f"{FLAGS.ckp_dir}/plain/model", self._steps, write_meta_graph=False)
+            self._saved_at = time.time()
+            self._job.report(saves=len(self._saver.last_checkpoints))
+
+    def end(self, session):
+        peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+        self._job.report(**{f"peak_mib_{FLAGS.task_index}": int(peak) / 1024})
+        for weights, seconds in self._looks:
+            if scoring.accuracy(weights, FLAGS.data_dir) >= scoring.GOAL:
+                self._job.report(seconds_to_goal=seconds)
+                break
+
+
+class Watched(Job):
+    def session(self, server, *, loss, **how):
+        return super().session(server, loss=None if FLAGS.sleep else loss, hooks=[Watch(self)], **how)
+
+    def minimize(self, optimizer, loss):
+        if FLAGS.sleep:  # every weight still travels to the worker, and a gradient for it back
+            loss = tf.add_n([tf.nn.l2_loss(weight) for weight in tf.trainable_variables()])
+            slept = tf.py_func(lambda value: time.sleep(FLAGS.sleep) or value.clip(0, 1e-3), [loss], tf.float32)
+            loss *= tf.stop_gradient(tf.reshape(slept, []))
+        return super().minimize(optimizer, loss)
+
+
+if __name__ == "__main__":
+    Watched().start()
