@@ -19,7 +19,8 @@ from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.job_flags import setting
 from yarn_bootstrap.training.calls import LIMIT, Calls, leaves, ops_behind
 
-STEPS_OF_ALL, LEAST_STEPS = 64, 4  # by default the workers together take this many steps between two pushes of one
+# The steps that pushes keep back grow with the square of the workers, so the default is BUDGET over that square.
+BUDGET, LEAST_STEPS, MOST_STEPS = 256, 4, 64
 PATIENCE = 2.5  # what a push keeps back arrives over this many pushes for each worker
 TABLE_BYTES = 32 << 20  # of the variables with sparse gradients, which every push moves whole
 
@@ -59,7 +60,7 @@ class LocalSteps:
         self._exchange()
         for each in feed.FEEDS:
             each.push = self.push
-        steps = setting("local_steps") or f"up to {STEPS_OF_ALL}"
+        steps = setting("local_steps") or f"{LEAST_STEPS} to {MOST_STEPS}"
         self._link.note(
             f"--update local: each worker takes {steps} steps on its own between two pushes to the ps."
             " That changes the algorithm, so compare the result with that of --update async."
@@ -132,7 +133,7 @@ class LocalSteps:
         step = int(self._step.pulled)
         if self._taken:
             self._crowd += 0.2 * (max(1, (step - before) / self._taken) - self._crowd)
-        due = setting("local_steps") or max(LEAST_STEPS, round(STEPS_OF_ALL / self._crowd))
+        due = setting("local_steps") or min(MOST_STEPS, max(LEAST_STEPS, round(BUDGET / self._crowd**2)))
         # Near the last step the rounds get shorter, so that the workers together do not go far beyond it.
         self._taken, self._due = 0, math.ceil(min(due, (self._last - step) / (2 * self._crowd)))
 

@@ -30,8 +30,13 @@ def train_op(link: Link, gradients: Sequence[Gradient], variables: Sequence[tf.V
     if how != "sync" and setting("replicas_to_aggregate"):
         raise UsageError("--replicas_to_aggregate needs --update sync")
     has_ps = link.cluster and link.cluster[PS]
+    # Keras, which runs with resource variables, gathers all gradients in one place first, and would fetch them back.
+    if how == "async" and has_ps and not tf.resource_variables_enabled():
+        arrived = bundled(gradients, variables)
+        with tf.device(tf.train.get_global_step().device):  # or the ps would ask the worker before it counts the step
+            return apply(arrived)
     if how == "async":
-        return apply(bundled(gradients, variables) if has_ps else list(gradients))
+        return apply(list(gradients))
     if any(tf.get_collection(COLLECTION)):
         raise JobError(f"--update {how} takes one training op, and this job has made a second")
     if not has_ps:
