@@ -17,7 +17,8 @@ class Progress:
         self._printed_at = time.monotonic()
         self._printed = ""
         self._title, self._total, self._unit = title, total, unit
-        self._done, self._detail = 0.0, ""
+        self._done: float = 0
+        self._detail = ""
         self._bar = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True, disable=not self._terminal)
         self._started = time.monotonic()
 

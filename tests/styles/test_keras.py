@@ -103,6 +103,7 @@ def test_sync_matches_fit_on_the_combined_batches(user, data_dir):
     assert max(map(len, steps)) == 2 and status["examples"] == 203  # one epoch, as in `fit`
 
 
+@pytest.mark.slow
 def test_early_stopping_saves_the_best_model(user, data_dir):
     flags = [data_dir, "--contrary", "--early_stop=2", "--checkpoint_secs=0.3", "--step_secs=0.02"]
     status = user("run", TOWERS, "--evaluator", "--", *flags, "--learning_rate=0.001").succeeded()

@@ -64,6 +64,7 @@ def test_a_run_survives_killed_tasks_a_lost_container_and_a_lost_master(user, ha
     assert lost == ["worker 1", "ps 0", "worker 0", "the application master"]
 
 
+@pytest.mark.slow
 def test_training_goes_on_when_a_node_is_lost(user, hadoop, job):
     small = ["--worker-memory=2560", "--workers=3"]  # so that one node cannot hold them all beside the master
     run = user.launch("submit", COUNTING, *ON_NODE, *small, "--heartbeat-timeout=8", "--min-workers=1", "--", *job)
@@ -82,14 +83,15 @@ def test_training_goes_on_when_a_node_is_lost(user, hadoop, job):
         hadoop.start(node)
 
 
+@pytest.mark.slow
 def test_a_task_that_is_killed_for_memory_returns_with_more(user, hadoop):
     flags = ["--trouble=eats", "--last_step=1000", "--step_secs=0.02"]
-    result = user("submit", CLASSIC, *ON_NODE, "--worker-memory=1536", "--", *flags)
+    result = user("submit", CLASSIC, *ON_NODE, "--worker-memory=1792", "--", *flags)
 
     status = result.succeeded()
     assert "physical memory used" in status["restart_log"][0]["cause"]
-    assert "ask for --worker-memory 3072MiB" in result.err
-    assert "--worker-memory 3072MiB" in application(hadoop, status["id"])["diagnostics"]
+    assert "ask for --worker-memory 3584MiB" in result.err
+    assert "--worker-memory 3584MiB" in application(hadoop, status["id"])["diagnostics"]
 
 
 def test_a_full_queue_is_shown_and_ends_by_its_deadline(user, hadoop):

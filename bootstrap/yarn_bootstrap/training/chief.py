@@ -96,5 +96,5 @@ class Chief(tf.train.SessionRunHook):
         if self._evaluation:
             self._link.update(metrics=self._link.state.metrics | self._evaluation.run(session))
         if self._export and (export_dir := setting("export_dir")):
-            features = getattr(feed.FEEDS[0], "features", {}) if feed.FEEDS else {}
+            features = feed.FEEDS[0].features if feed.FEEDS else {}
             self._link.update(export_dir=self._export.write(session, prefix, export_dir, features))
