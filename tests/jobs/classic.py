@@ -38,7 +38,7 @@ class Classic(YarnBootstrap):  # noqa: F405
     def worker_do(self, server, cluster_spec, task_id):
         trouble = FLAGS.trouble if task_id == 1 else ""
         if trouble == "late":
-            while not tf.gfile.Exists(f"{FLAGS.ckp_dir}/model.ckpt-{FLAGS.last_step}.index"):
+            while int((tf.train.latest_checkpoint(FLAGS.ckp_dir) or "0").rpartition("-")[2]) < FLAGS.last_step:
                 time.sleep(0.2)
         began = time.time()
         step = tf.Variable(0, name="global_step", trainable=False)

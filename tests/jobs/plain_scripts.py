@@ -24,6 +24,7 @@ def done_queue():
     v1.flags.DEFINE_string("data_dir", "", "would clash with a flag of ours")
     assert [os.environ[name] for name in ("JOB_NAME", "PS_HOSTS")] == [args.job_name, args.ps_hosts]
     cluster = v1.train.ClusterSpec({"ps": args.ps_hosts.split(","), "worker": args.worker_hosts.split(",")})
+    time.sleep(2 * (args.task_index == "1"))  # the others must be able to wait for a late server
     server = v1.train.Server(cluster, args.job_name, int(args.task_index))
     with v1.device("/job:ps/task:0"):
         done = v1.FIFOQueue(9, v1.int32, shared_name="done")

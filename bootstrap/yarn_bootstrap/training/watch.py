@@ -92,6 +92,8 @@ class _Watch:
             result = _run(session, *args, **kwargs)
             self._link.check_lease()  # before the caller can act on it, by naming a checkpoint for one
         except (tf.errors.UnavailableError, tf.errors.AbortedError, ClusterError) as error:
+            if self._link.briefing.plain and not isinstance(error, ClusterError):
+                raise  # its peers start their servers when they please, and it may know how to wait for them
             failure.halt(self._link, error)
         self.open.add(session)
         return result
