@@ -132,10 +132,10 @@ class User:
     """Runs commands in one folder. `close` ends whatever they left running."""
 
     def __init__(self, folder):
-        self.folder, self._started = folder, []
+        self.folder, self.env, self._started = folder, {}, []
 
     def start(self, *command, env=None):
-        self._started.append(Started(command, self.folder, env))
+        self._started.append(Started(command, self.folder, self.env | (env or {})))
         return self._started[-1]
 
     def __call__(self, *args, env=None):
@@ -145,7 +145,9 @@ class User:
 
     def launch(self, verb, *args, env=None):
         name = f"run-{len(self._started)}"
-        self._started.append(Live([*COMMAND, verb, "--json", "--name", name, *args], self.folder, name, env))
+        self._started.append(
+            Live([*COMMAND, verb, "--json", "--name", name, *args], self.folder, name, self.env | (env or {}))
+        )
         return self._started[-1]
 
     def close(self):

@@ -19,12 +19,12 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-
 
 
 @pytest.fixture
-def home(hadoop, monkeypatch):
+def home(hadoop, user):
     """The HDFS home of a new user, since the spec's paths are fixed."""
     name = f"user-{uuid.uuid4().hex[:8]}"
     hadoop.makedirs(f"/user/{name}")
     subprocess.run(["hdfs", "dfs", "-chown", name, f"/user/{name}"], check=True, timeout=120)
-    monkeypatch.setenv("HADOOP_USER_NAME", name)
+    user.env["HADOOP_USER_NAME"] = name
     return f"{hadoop.default_fs}/user/{name}"
 
 
