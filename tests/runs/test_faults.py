@@ -94,6 +94,7 @@ def test_a_chief_without_our_session_falls_back_to_its_checkpoint(user):
     assert "has spent its 1 restarts" in run.result().failed(75)
 
 
+@pytest.mark.slow
 def test_a_replaced_chief_that_wakes_does_no_harm(user, job):
     run = user.launch("run", COUNTING, "--heartbeat-timeout=6", "--", *job, "--checkpoint_secs=1")
     run.training()

@@ -33,6 +33,7 @@ def test_one_worker_takes_the_very_steps_of_plain_training(user):
     assert any("each worker takes 8 steps on its own" in note for note in status["notes"])
 
 
+@pytest.mark.slow
 def test_scaling_and_stopping_lose_and_repeat_nothing(user, job):
     run = user.launch("run", COUNTING, "--ps=2", "--", *job)
     run.training()

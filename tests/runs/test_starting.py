@@ -71,6 +71,7 @@ def test_tasks_started_by_hand_meet_by_flags_variables_or_tf_config(user):
     assert saved(user.folder / "model")["global_step"] >= 100
 
 
+@pytest.mark.slow
 def test_a_failure_ends_every_task_that_was_started_by_hand(user):
     ps, *workers = free_addresses(3)
     job = [sys.executable, CLASSIC, "--trouble=raises", "--last_step=100000", f"--ps_hosts={ps}"]

@@ -87,6 +87,7 @@ def test_one_worker_matches_fit_also_when_it_resumes(user, data_dir):
         np.testing.assert_allclose(outputs[name], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_sync_matches_fit_on_the_combined_batches(user, data_dir):
     flags = [data_dir, "--update=sync", "--batch_size=16", "--learning_rate=0.005"]
     status = user("run", TOWERS, "--ps=2", "--", *flags).succeeded()

@@ -94,6 +94,7 @@ def test_a_task_that_is_killed_for_memory_returns_with_more(user, hadoop):
     assert "--worker-memory 3584MiB" in application(hadoop, status["id"])["diagnostics"]
 
 
+@pytest.mark.slow
 def test_a_full_queue_is_shown_and_ends_by_its_deadline(user, hadoop):
     result = user("submit", "ymnist", *ON_NODE, "--workers=4", "--worker-memory=5GiB", "--allocation-timeout=20")
 
