@@ -1,6 +1,6 @@
 """How time and memory grow with the data, and how soon training starts on many small files, all on HDFS.
 
-    python benchmarks/data_scale.py hdfs:///tmp
+    python benchmarks/data_scale.py hdfs:///tmp [ROUNDS]
 
 Runs Ymnist on this machine, for one epoch. Memory is a worker's peak; time is the whole command's.
 """
@@ -20,7 +20,7 @@ from rig import new_user, spread, verdict
 from support import records
 from yarn_bootstrap import storage
 
-ROUNDS, SMALL, FILES = 3, 60_000, 10_000
+SMALL, FILES = 60_000, 10_000
 
 
 def block(count: int) -> bytes:
@@ -57,9 +57,9 @@ def first_step(user: Any, data: str) -> dict[str, float]:
     return {"seconds": seconds}
 
 
-def compare(user: Any, measure: Any, folders: dict[str, str]) -> dict[str, float]:
+def compare(user: Any, measure: Any, folders: dict[str, str], count: int) -> dict[str, float]:
     """The second folder's medians over the first's."""
-    rounds = [{name: measure(user, folder) for name, folder in folders.items()} for _ in range(ROUNDS)]
+    rounds = [{name: measure(user, folder) for name, folder in folders.items()} for _ in range(count)]
     ratios = {}
     for unit in next(iter(rounds[0].values())):
         values = {name: [each[name][unit] for each in rounds] for name in folders}
@@ -69,16 +69,16 @@ def compare(user: Any, measure: Any, folders: dict[str, str]) -> dict[str, float
     return ratios
 
 
-def main(parent: str) -> int:
+def main(parent: str, rounds: str = "3") -> int:
     root = storage.join(storage.qualify(parent, on_cluster=True), f"data-scale-{uuid.uuid4().hex}")
     storage.makedirs(root)
     try:
         with new_user() as user:
             part = block(SMALL // 4)
             sizes = {f"{n * SMALL // 4:,} records": write(f"{root}/size-{n}", n, part) for n in (4, 40)}
-            growth = compare(user, whole_run, sizes)
+            growth = compare(user, whole_run, sizes, int(rounds))
             counts = {f"{n:,} files": write(f"{root}/files-{n}", n, block(10)) for n in (10, FILES)}
-            start = compare(user, first_step, counts)
+            start = compare(user, first_step, counts, int(rounds))
     finally:
         storage.remove(root, recursive=True)
     met = [
@@ -91,4 +91,4 @@ def main(parent: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]) if sys.argv[1:] else __doc__)
+    sys.exit(main(*sys.argv[1:3]) if sys.argv[1:] else __doc__)
