@@ -16,7 +16,7 @@ IN_FLIGHT = 6 * BATCH  # what a crawling worker trains on between two acknowledg
 def job(user):
     data = write_data(user.folder / "data", RECORDS)
     flags = [f"--data_dir={data}", f"--records={RECORDS}", f"--epochs={EPOCHS}", "--ckp_dir=model"]
-    return [*flags, f"--hold={held(user.folder)}"]
+    return [*flags, "--checkpoint_secs=3600", f"--hold={held(user.folder)}"]
 
 
 def finish(user, run):

@@ -33,7 +33,7 @@ def test_ymnist_trains_with_two_ps_on_paths_without_a_scheme(user, hadoop, hdfs_
         ("worker", 0),
         ("worker", 1),
     ]
-    shards = [entry for entry in storage.listdir(status["ckp_dir"]) if "-of-00002" in entry.uri]
+    shards = [entry for entry in storage.listdir(status["ckp_dir"]) if f"{status['checkpoint']}.data" in entry.uri]
     assert len(shards) == 2 and min(shard.size for shard in shards) > 50_000
     assert saved(status["ckp_dir"])["global_step"] == status["global_step"]
     report = application(hadoop, status["id"])
