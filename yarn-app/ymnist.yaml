@@ -8,6 +8,7 @@
 name: ymnist
 queue: default
 max_attempts: 2  # a second master resumes if the first is lost
+acls: {enable: true}  # only you may see the application's pages, or kill it
 
 master:
   resources: {memory: 1 GiB, vcores: 1}

@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import job_flags
 from yarn_bootstrap.cluster import failure, link
+from yarn_bootstrap.cluster.door import Door
 from yarn_bootstrap.cluster.messages import EVALUATOR, PS, WORKER, Phase
 from yarn_bootstrap.data import feed
 from yarn_bootstrap.errors import JobError, UsageError
@@ -20,7 +21,7 @@ from yarn_bootstrap.launch import standalone
 from yarn_bootstrap.launch.meeting import Berth
 from yarn_bootstrap.launch.paths import qualify_flag
 from yarn_bootstrap.storage import plugin
-from yarn_bootstrap.training import request_ids, updates, watch
+from yarn_bootstrap.training import gates, request_ids, updates, watch
 from yarn_bootstrap.training import server as servers
 from yarn_bootstrap.training import session as sessions
 from yarn_bootstrap.training.evaluation import Evaluation
@@ -103,13 +104,15 @@ class YarnBootstrap:
     def _take_part(self, own: link.Link, berth: Berth) -> None:
         _stop_on_sigterm(own)
         _settle_paths(own)
-        with contextlib.nullcontext(berth.port) if berth.port else servers.reserved_port() as port:
-            cluster = own.await_peers(port, FLAGS.ckp_dir)
+        gates.parse(job_flags.setting("require"))  # now, and not when the training is over
+        alone = berth.alone or own.role == EVALUATOR
+        with Door(own, berth.port, has_server=not alone) as door:
+            cluster = door.await_peers(FLAGS.ckp_dir)
             berth.vacate()
             _publish_flags(own, cluster)
-            alone = berth.alone or own.role == EVALUATOR
             server = servers.NoServer() if alone else servers.Server(cluster, own.role, own.index)
             self._server = server  # TensorFlow cannot stop a server, so this one must not be collected
+            door.guard_server()
             own.update(phase=Phase.RUNNING)
             try:
                 with _exit_as_return():
@@ -124,6 +127,7 @@ class YarnBootstrap:
     def _work(self, own: link.Link, server: Any, spec: tf.train.ClusterSpec) -> None:
         def check_own_session() -> None:
             job_flags.refuse("it does not train under `self.session`", *sessions.FLAGS_OF_SESSION)
+            sessions.refuse_unused_selection()
             if own.role == EVALUATOR:
                 raise UsageError("--evaluator needs a job that trains under `self.session`, with an evaluation")
 
@@ -163,8 +167,9 @@ def _settle_paths(own: link.Link) -> None:
     for name in ("ckp_dir", "data_dir"):
         if FLAGS[name].value is not None:
             FLAGS[name].value = qualify_flag(name, FLAGS[name].value, own.briefing.on_cluster)
-    if (export_dir := job_flags.setting("export_dir")) is not None:
-        FLAGS.export_dir = qualify_flag("export_dir", export_dir, own.briefing.on_cluster)
+    for name in ("export_dir", "init_from"):
+        if (path := job_flags.setting(name)) is not None:
+            FLAGS[name].value = qualify_flag(name, path, own.briefing.on_cluster)
 
 
 def _publish_flags(own: link.Link, cluster: dict[str, list[str]]) -> None:

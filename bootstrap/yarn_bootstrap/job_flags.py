@@ -27,6 +27,18 @@ _TRAINING_DEFAULTS: dict[str, Any] = {
     "early_stop": None,
     "best_metric": None,
 }
+# A job may well have a flag of its own by one of these names, with another meaning. Ours is then not set.
+_OPTIONAL_DEFAULTS: dict[str, Any] = {
+    "where": None,
+    "columns": None,
+    "require_success": False,
+    "init_from": None,
+    "init_optimizer": False,
+    "init_partial": False,
+    "require": None,
+}
+_DEFAULTS = _TRAINING_DEFAULTS | _OPTIONAL_DEFAULTS
+_ours: dict[str, Any] = {}
 _has_training_flags = False
 
 
@@ -34,6 +46,7 @@ def _define(define: Callable[..., Any], name: str, default: Any, text: str, **ch
     """A job's own flag of the same name stands, whether it is defined before ours or after."""
     if name not in FLAGS:
         define(name, default, text, allow_override=True, **checks)
+        _ours[name] = FLAGS[name]
 
 
 _define(flags.DEFINE_string, "ckp_dir", None, "Where checkpoints go. By default a new folder for each run.")
@@ -52,7 +65,7 @@ def training_flags(*, batch_size: int, learning_rate: float | None, train_steps:
     """Define the flags that the shipped jobs share, with these defaults. Sessions and inputs then follow them."""
     global _has_training_flags
     _has_training_flags = True
-    defaults = _TRAINING_DEFAULTS | {"batch_size": batch_size, "learning_rate": learning_rate}
+    defaults = _DEFAULTS | {"batch_size": batch_size, "learning_rate": learning_rate}
     defaults["train_steps"] = train_steps
     for define, name, text, checks in (
         (flags.DEFINE_integer, "batch_size", "Records in one worker's step.", {"lower_bound": 1}),
@@ -81,6 +94,13 @@ def training_flags(*, batch_size: int, learning_rate: float | None, train_steps:
         (flags.DEFINE_string, "export_dir", "Where a new version of the SavedModel goes.", {}),
         (flags.DEFINE_integer, "early_stop", "Stop after so many evaluations with no new best.", {"lower_bound": 1}),
         (flags.DEFINE_string, "best_metric", "What the evaluator judges by. By default its first metric.", {}),
+        (flags.DEFINE_multi_string, "where", "Only these partitions, as in 'day>=2026-01-01 and country=de'.", {}),
+        (flags.DEFINE_list, "columns", "Read only these columns.", {}),
+        (flags.DEFINE_bool, "require_success", "Refuse a partition that has no _SUCCESS.", {}),
+        (flags.DEFINE_string, "init_from", "Start from a checkpoint directory, an export or a .keras file.", {}),
+        (flags.DEFINE_bool, "init_optimizer", "Take the optimizer's state from --init_from too.", {}),
+        (flags.DEFINE_bool, "init_partial", "Variables that --init_from lacks, or that do not fit, start afresh.", {}),
+        (flags.DEFINE_multi_string, "require", "Fail, with no export, unless as in 'test_accuracy>=0.9'.", {}),
     ):
         _define(define, name, defaults[name], text, **checks)
 
@@ -89,13 +109,15 @@ def setting(name: str, given: Any = None) -> Any:
     """A helper's argument if it was given, else the training flag of that name, else that flag's default."""
     if given is not None:
         return given
-    return FLAGS[name].value if _has_training_flags else _TRAINING_DEFAULTS[name]
+    if not _has_training_flags or (name in _OPTIONAL_DEFAULTS and FLAGS[name] is not _ours.get(name)):
+        return _DEFAULTS[name]
+    return FLAGS[name].value
 
 
 def refuse(why: str, *names: str) -> None:
     """Raise UsageError if one of these training flags of ours is set, since this job would ignore it."""
     for name in names:
-        if setting(name) != _TRAINING_DEFAULTS[name] and FLAGS[name].allow_override:
+        if setting(name) != _DEFAULTS[name] and FLAGS[name].allow_override:
             raise UsageError(f"this job cannot honour --{name}: {why}")
 
 
@@ -127,6 +149,10 @@ def parse(unused_args: Sequence[str] | None) -> None:
         raise UsageError(str(error)) from None
     if setting("update") != "local":
         refuse("that needs --update local", "local_steps")
+    if setting("init_from") is None:
+        refuse("that needs --init_from", "init_optimizer", "init_partial")
+    if setting("columns") == []:
+        raise UsageError("--columns is empty. Is a variable in the command unset?")
     if setting("epochs") and FLAGS["train_steps"].using_default_value:
         FLAGS["train_steps"].value = None
 

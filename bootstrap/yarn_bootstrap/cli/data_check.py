@@ -2,7 +2,7 @@
 
 import argparse
 
-from yarn_bootstrap.cli.data_options import add_read_options, files_in, read_options
+from yarn_bootstrap.cli.data_options import add_read_options, add_selection, files_in, read_options
 from yarn_bootstrap.cli.output import emit
 from yarn_bootstrap.data.check import Report, check
 from yarn_bootstrap.data.listing import part_of
@@ -14,11 +14,12 @@ LISTED_FEATURES = 50
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder or glob; local, or a URI")
+    add_selection(parser)
     add_read_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options, files = read_options(args), files_in(args.paths)
+    options, files = read_options(args), files_in(args.paths, args)
     with Progress("checking", sum(file.size for file in files)) as progress:
         report = check(list(files), options, progress.update)
     records = sum(report.records.values())

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cli.data_options import add_read_options, files_in, read_options
+from yarn_bootstrap.cli.data_options import add_read_options, add_selection, files_in, read_options
 from yarn_bootstrap.cli.output import emit
 from yarn_bootstrap.data.convert import convert
 from yarn_bootstrap.errors import UsageError
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compression", choices=["none", "gzip"], default="none")
     parser.add_argument("--skip-bad", "--skip_bad", action="store_true", help="leave out bad records, and count them")
     parser.add_argument("--overwrite", action="store_true", help="replace the output of an earlier conversion")
+    add_selection(parser)
     add_read_options(parser)
 
 
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.shard_mb > 0:
         raise UsageError(f"--shard-mb must be above 0, not {args.shard_mb}")
     options, dest = read_options(args), storage.qualify(args.dest, on_cluster=False)
-    files = files_in([args.source])
+    files = files_in([args.source], args)
     with Progress("converting", sum(file.size for file in files)) as progress:
         result = convert(
             files,

@@ -1,4 +1,4 @@
-"""The flags that `data check` and `data convert` share."""
+"""The flags that the commands which read data share."""
 
 import argparse
 import dataclasses
@@ -6,6 +6,7 @@ import dataclasses
 from yarn_bootstrap import storage
 from yarn_bootstrap.data.blocks import ReadOptions
 from yarn_bootstrap.data.listing import DataFile, find_files, split_list
+from yarn_bootstrap.data.selection import Selection
 
 
 def add_read_options(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +23,19 @@ def add_read_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--encoding", help="such as cp1252 (default: UTF-8)")
 
 
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    text = "only these partitions, as in 'day>=2026-01-01 and country=de'; repeatable"
+    parser.add_argument("--where", action="append", default=[], metavar="CONDITIONS", help=text)
+    text = "refuse a partition that has no _SUCCESS"
+    parser.add_argument("--require-success", "--require_success", action="store_true", help=text)
+
+
 def read_options(args: argparse.Namespace) -> ReadOptions:
     return ReadOptions(**{field.name: getattr(args, field.name) for field in dataclasses.fields(ReadOptions)})
 
 
-def files_in(paths: list[str]) -> dict[DataFile, str]:
+def files_in(paths: list[str], args: argparse.Namespace) -> dict[DataFile, str]:
     if len(paths) == 1 and ("://" in paths[0].partition(",")[2] or not storage.stat(storage.qualify(paths[0], False))):
         paths = split_list(paths[0])
-    return find_files([storage.qualify(path, on_cluster=False) for path in paths])
+    selection = Selection.parse(args.where, args.require_success)
+    return find_files([storage.qualify(path, on_cluster=False) for path in paths], selection)

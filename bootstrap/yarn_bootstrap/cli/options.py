@@ -3,18 +3,20 @@
 import argparse
 import dataclasses
 import math
+import os
 import sys
 from typing import Any
 
+from yarn_bootstrap import storage
 from yarn_bootstrap.cli.output import emit
 from yarn_bootstrap.cluster.messages import Limits
 from yarn_bootstrap.cluster.status import Status
-from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE
+from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, UsageError
 from yarn_bootstrap.launch import display
 from yarn_bootstrap.launch.request import Request, resolve_job, shipped_jobs
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not a number of seconds above 0")
     return float(text)
@@ -29,19 +31,23 @@ def count(text: str) -> int:
 def add_job(parser: argparse.ArgumentParser) -> None:
     """The job, and all that its supervisor needs to be told."""
     parser.epilog = "What follows `--` goes to the job."
-    parser.add_argument("job", metavar="JOB", help=f"a .py file, a module, or one of: {', '.join(shipped_jobs())}")
+    text = f"a .py file, a module, or one of: {', '.join(shipped_jobs())}"
+    parser.add_argument("job", metavar="JOB", nargs="?", help=text)
     parser.add_argument("--min-workers", type=count, metavar="N", help="start with this many, and grow (default: all)")
     parser.add_argument("--plain", action="store_true", help="JOB is a script that starts its own server")
     parser.add_argument("--chief", action="store_true", help="with --plain: one more task, TF_CONFIG's `chief`")
+    parser.add_argument("--tensorboard", action="store_true", help="serve TensorBoard while the run lives")
+    parser.add_argument("--logdir", metavar="DIR", help="for --tensorboard (default: the checkpoint directory)")
     add_limits(parser)
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("limits")
     for field in dataclasses.fields(Limits):
-        flag, text = "--" + field.name.replace("_", "-"), f"{field.metadata['help']} (default: {field.default})"
+        shown = "never" if field.default == math.inf else field.default
+        flag, text = "--" + field.name.replace("_", "-"), f"{field.metadata['help']} (default: {shown})"
         group.add_argument(
-            flag, type=count if field.type is int else _seconds, default=field.default, metavar="N", help=text
+            flag, type=count if field.type is int else seconds, default=field.default, metavar="N", help=text
         )
 
 
@@ -49,8 +55,10 @@ def limits(args: argparse.Namespace) -> Limits:
     return Limits(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)})
 
 
-def supervisor_settings(args: argparse.Namespace) -> dict[str, Any]:
-    return {"min_workers": args.min_workers, "limits": limits(args), "plain": args.plain, "chief": args.chief}
+def supervisor_settings(args: argparse.Namespace, on_cluster: bool = True) -> dict[str, Any]:
+    logdir = "" if args.logdir is None else storage.qualify(args.logdir, on_cluster)
+    switches = {name: getattr(args, name) for name in ("min_workers", "plain", "chief", "tensorboard")}
+    return switches | {"limits": limits(args), "logdir": logdir}
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
@@ -60,10 +68,32 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--evaluator", action="store_true", help="one more task, which measures each checkpoint")
     parser.add_argument("--name", default="", help="by which other commands find the run (default: the job's)")
     parser.add_argument("--code", action="append", default=[], metavar="DIR|WHEEL", help="more packages; repeatable")
+    parser.add_argument(
+        "--config", metavar="FILE", help="settings in TOML, named as these flags, with `job` and `args`"
+    )
+    add_task_settings(parser)
 
 
-def request(args: argparse.Namespace) -> Request:
-    job, workers, settings = resolve_job(args.job), args.workers + args.chief, supervisor_settings(args)
+def add_task_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gpus", type=count, default=0, metavar="N", help="for each worker (default: 0)")
+    text = "a variable for the tasks; with no value, that of this shell; repeatable"
+    parser.add_argument("--set-env", action="append", default=[], metavar="NAME[=VALUE]", help=text)
+    text = "networks that may reach the tasks' ports beside the run's own hosts, or `any`"
+    parser.add_argument("--allow-hosts", default="", metavar="NETWORKS", help=text)
+
+
+def task_settings(args: argparse.Namespace) -> dict[str, Any]:
+    variables = {}
+    for name, equals, value in (text.partition("=") for text in args.set_env):
+        if not equals and name not in os.environ:
+            raise UsageError(f"--set-env {name}: there is no such variable here")
+        variables[name] = value if equals else os.environ[name]
+    return {"gpus": args.gpus, "variables": variables, "allow_hosts": args.allow_hosts}
+
+
+def request(args: argparse.Namespace, on_cluster: bool = False) -> Request:
+    job, workers = resolve_job(args.job), args.workers + args.chief
+    settings = supervisor_settings(args, on_cluster) | task_settings(args)
     return Request(job, args.job_args, args.name, workers, args.ps, evaluator=args.evaluator, **settings)
 
 

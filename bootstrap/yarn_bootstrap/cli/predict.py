@@ -7,13 +7,14 @@ import uuid
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli import options, submit
-from yarn_bootstrap.cli.data_options import add_read_options, read_options
+from yarn_bootstrap.cli.data_options import add_read_options, add_selection, read_options
 from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.cli.run import train
 from yarn_bootstrap.cluster.messages import WORKER
 from yarn_bootstrap.cluster.record import LIVE_STATES
 from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.data.blocks import BLOCK_ROWS
-from yarn_bootstrap.data.listing import find_files, split_list
+from yarn_bootstrap.data.listing import split_list
 from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, UsageError
 from yarn_bootstrap.launch import registry
 from yarn_bootstrap.launch.request import Request
@@ -44,8 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=options.count, default=2, metavar="N", help="default: 2")
     parser.add_argument("--name", default="predict", help="by which other commands find the run (default: predict)")
     parser.add_argument("--yarn", action="store_true", help="run on YARN; a path with no scheme is then on its HDFS")
+    add_selection(parser)
     add_read_options(parser)
     submit.add_placement(parser, [WORKER])
+    options.add_task_settings(parser)
     options.add_limits(parser)
 
 
@@ -54,16 +57,15 @@ def run(args: argparse.Namespace) -> int:
     job_args = [f"--order={order.to_json()}"]
     if not args.yarn:  # the run's record goes there
         job_args.append(f"--ckp_dir={registry.home() / 'predictions' / uuid.uuid4().hex}")
-    request = Request(JOB, job_args, args.name, args.workers, ps=0, min_workers=1, limits=options.limits(args))
-    status, interrupted = submit.send(args, request, []) if args.yarn else _run_here(request)
+    settings = {"limits": options.limits(args), **options.task_settings(args)}
+    request = Request(JOB, job_args, args.name, args.workers, ps=0, min_workers=1, **settings)
+    status, interrupted = submit.send(args, request, []) if args.yarn else train(request, [])
     return _conclude(args, order, status, interrupted) if status else 0
 
 
 def _order(args: argparse.Namespace) -> Order:
     """Refuse what is sure to fail, before anything starts."""
-    if not args.yarn and (
-        flag := next((f for f in ("env", "max_memory", "dry_run", "detach") if getattr(args, f)), "")
-    ):
+    if not args.yarn and (flag := next((f for f in submit.ONLY_ON_YARN if getattr(args, f)), "")):
         raise UsageError(f"--{flag.replace('_', '-')} needs --yarn")
     if args.batch_size < 1:
         raise UsageError("--batch-size is 1 or more")
@@ -85,18 +87,12 @@ def _order(args: argparse.Namespace) -> Order:
         skip_bad=args.skip_bad,
         overwrite=args.overwrite,
         options=read_options(args),
+        where=args.where,
+        require_success=args.require_success,
     )
-    find_files(order.data)
+    order.files()
     destination.refuse_to_replace(order)
     return order
-
-
-def _run_here(request: Request) -> tuple[Status, bool]:
-    from yarn_bootstrap.launch import local
-    from yarn_bootstrap.launch.interrupts import Interrupts
-
-    with Interrupts() as interrupts:
-        return local.run(request, [], interrupts), interrupts.count > 0
 
 
 def _conclude(args: argparse.Namespace, order: Order, status: Status, interrupted: bool) -> int:

@@ -1,8 +1,12 @@
 """Train on this machine, with a process for each ps and worker. Needs no Hadoop and no Java."""
 
 import argparse
+from collections.abc import Sequence
 
 from yarn_bootstrap.cli import options
+from yarn_bootstrap.cluster.status import Status
+from yarn_bootstrap.launch.interrupts import Interrupts
+from yarn_bootstrap.launch.request import Request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,11 +15,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from yarn_bootstrap.launch import local
-    from yarn_bootstrap.launch.interrupts import Interrupts
 
-    request = options.request(args)
-    if {"--help", "-h"}.intersection(request.args):
-        local.show_help(request)
+    if {"--help", "-h"}.intersection(args.job_args):
+        local.show_help(options.request(args))
+    return options.conclude(args, *train(options.request(args), args.code))
+
+
+def perform(args: argparse.Namespace) -> Status:
+    return train(options.request(args), args.code)[0]
+
+
+def train(request: Request, code: Sequence[str]) -> tuple[Status, bool]:
+    """The run's last status, and whether it was interrupted."""
+    from yarn_bootstrap.launch import local
+
     with Interrupts() as interrupts:
-        status = local.run(request, args.code, interrupts)
-    return options.conclude(args, status, interrupts.count > 0)
+        return local.run(request, code, interrupts), interrupts.count > 0

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=options.count, required=True, metavar="N")
 
 
-def run(args: argparse.Namespace) -> int:
+def perform(args: argparse.Namespace) -> Status:
     if not 1 <= args.workers < MAX_TASKS:
         raise UsageError(f"--workers is from 1 to {MAX_TASKS - 1:,}. To end a run: yarn-bootstrap stop {args.run}")
     with runs.find(args.run) as found:
@@ -34,6 +34,10 @@ def run(args: argparse.Namespace) -> int:
             found.request(SCALE_KEY, args.workers)
             return status if status["wanted"].get(WORKER) == args.workers else None
 
-        status = wait_for(f"{found.entry.id} to take the request", taken, PATIENCE_SECONDS, every=0.2)
+        return wait_for(f"{found.entry.id} to take the request", taken, PATIENCE_SECONDS, every=0.2)
+
+
+def run(args: argparse.Namespace) -> int:
+    status = perform(args)
     emit(args, status, f"{status['name']} ({status['id']}) goes on with {args.workers} workers")
     return 0

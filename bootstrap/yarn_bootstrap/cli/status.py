@@ -6,6 +6,7 @@ from typing import Any
 
 from yarn_bootstrap.cli import options
 from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.launch import display, registry, runs
 
 
@@ -13,10 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser, nargs="?")
 
 
+def perform(args: argparse.Namespace) -> Status:
+    with runs.find(args.run) as found:
+        return found.status()
+
+
 def run(args: argparse.Namespace) -> int:
     if args.run is not None:
-        with runs.find(args.run) as found:
-            status = found.status()
+        status = perform(args)
         emit(args, status, display.details(status))
         return 0
     rows: list[dict[str, Any]] = [

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def perform(args: argparse.Namespace) -> Status:
     with runs.find(args.run) as found:
 
         def stopped() -> Status | None:
@@ -26,6 +26,10 @@ def run(args: argparse.Namespace) -> int:
             found.ask_to_stop()
             return None
 
-        status = wait_for(f"{found.entry.id} to stop", stopped, PATIENCE_SECONDS, every=0.3)
+        return wait_for(f"{found.entry.id} to stop", stopped, PATIENCE_SECONDS, every=0.3)
+
+
+def run(args: argparse.Namespace) -> int:
+    status = perform(args)
     emit(args, status, display.details(status))
     return 0

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from yarn_bootstrap.cluster.journal import Journal
 from yarn_bootstrap.cluster.ledger import Lease, Ledger, Mark
 from yarn_bootstrap.cluster.messages import EVALUATOR, WORKER
 from yarn_bootstrap.cluster.rounds import Rounds
@@ -31,6 +32,8 @@ _CALLS = (
     "saved",
     "newest_checkpoint",
     "is_evaluated",
+    "add_addresses",
+    "addresses",
 )
 POLL_SECONDS = 1  # that a call waits at the barrier
 
@@ -44,6 +47,10 @@ class Desk:
         self._workers: Collection[int] = ()
         self._evaluators: Collection[int] = ()
         self.files: dict[str, Any] = {}  # fixed for the whole run
+        self.hosts_changed = 0
+        self._hosts: Collection[str] = ()
+        self._addresses: dict[str, set[str]] = {}  # by host
+        self.journal = Journal()
         self._generation = 0
         self._reset()
 
@@ -65,13 +72,20 @@ class Desk:
             self._workers = {task for task, role in live.items() if role == WORKER}
             self._evaluators = {task for task, role in live.items() if role == EVALUATOR}
 
+    def set_hosts(self, hosts: Collection[str]) -> None:
+        """Those that hold a slot."""
+        with self._lock:
+            self.hosts_changed += any(host in self._addresses for host in set(hosts) ^ set(self._hosts))
+            self._hosts = hosts
+
     def fraction(self) -> float | None:
         with self._lock:
             return self._ledgers[0].fraction if 0 in self._ledgers else None
 
     def methods(self, run_id: str) -> dict[str, Callable[..., Any]]:
         """What an rpc.Server serves. By `run_id`, another run learns that this one lives."""
-        return {name: self._guard(getattr(self, name)) for name in _CALLS} | {"run_id": lambda: run_id}
+        guarded = {name: self._guard(getattr(self, name)) for name in _CALLS}
+        return {**guarded, "run_id": lambda: run_id, "log": self.journal.receive}  # a replaced task's last words count
 
     def _guard(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(caller: int, *args: Any) -> Any:
@@ -84,6 +98,15 @@ class Desk:
 
     def confirm(self, caller: int) -> None:
         """Only the guard."""
+
+    def add_addresses(self, caller: int, host: str, addresses: list[str]) -> None:
+        """Say which addresses a host's connections come from."""
+        known = self._addresses.setdefault(host, set())
+        self.hosts_changed += not known.issuperset(addresses)
+        known.update(addresses)
+
+    def addresses(self, caller: int) -> list[str]:
+        return sorted({address for host in self._hosts for address in self._addresses.get(host, ())})
 
     def agree_on_files(self, caller: int, key: str, offer: Any) -> Any:
         """The first listing that any worker offered for this path, or None."""

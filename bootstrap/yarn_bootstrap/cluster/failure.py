@@ -5,7 +5,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from yarn_bootstrap.cluster.link import Link, shorten
 from yarn_bootstrap.cluster.messages import Fault, Phase
@@ -29,6 +29,17 @@ def classify(error: BaseException) -> Fault:
     return Fault.USAGE if isinstance(error, UsageError) or bad_flag else Fault.ERROR
 
 
+def _without_stacks(text: str) -> list[str]:
+    """The text of a TensorFlow error buries the cause under TensorFlow's own stacks."""
+    text = text.partition("Original stack trace for")[0].partition("Additional GRPC error")[0]
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def last_line(error: Any) -> str:
+    """The cause in a TensorFlow error."""
+    return [line for line in _without_stacks(error.message) if "[[" not in line][-1].strip()[:500]
+
+
 def describe(error: BaseException) -> str:
     """Errors that we explain, and those that merely follow a loss, need no traceback."""
     if isinstance(error, BootstrapError):
@@ -38,9 +49,7 @@ def describe(error: BaseException) -> str:
         return f"it called sys.exit({error.code!r}){reason}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PLUMBING)]
     if name := _tensorflow_error(error):
-        # Its text, and the errors that it is chained to, bury the cause under TensorFlow's own stacks.
-        text = str(error).partition("Original stack trace for")[0].partition("Additional GRPC error")[0]
-        lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("File ")]
+        lines = [line for line in _without_stacks(str(error)) if not line.lstrip().startswith("File ")]
         headline = f"{name}: {shorten(chr(10).join(lines), 2000)}"
         if classify(error) == Fault.PEER:
             return f"it lost touch with a peer ({headline})"

@@ -8,6 +8,7 @@ import select
 import socket
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from yarn_bootstrap.cluster import rpc
@@ -42,6 +43,10 @@ def shorten(text: str, limit: int = TEXT_LIMIT) -> str:
     return text if len(text) <= limit else f"{text[: limit // 3]}\n  [...]\n{text[-limit * 2 // 3 :]}"
 
 
+def _resident_mib() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
 class Link:
     """Change `state` freely: a thread sends it several times a second, and keeps `orders` current."""
 
@@ -69,7 +74,7 @@ class Link:
                 self.orders = Orders(**message)
                 self.state.incarnation = self.state.incarnation or self.orders.incarnation
                 self.cluster = self.cluster or self.orders.cluster
-            self.update()
+            self.update(memory_mib=_resident_mib())
 
     def update(self, **changes: Any) -> None:
         """Change the state and send it at once."""

@@ -1,5 +1,6 @@
 """What the supervisor and the tasks tell each other, and the store keys that carry it."""
 
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -15,6 +16,10 @@ ORDERS_PREFIX = "orders/"  # + container
 REQUEST_PREFIX = "request/"
 STOP_KEY = REQUEST_PREFIX + "stop"
 SCALE_KEY = REQUEST_PREFIX + "workers"
+
+# What tasks agree on at the desk, beside their splits.
+INPUTS_PREFIX = "inputs/"  # + what was asked for: each file's size, by URI
+INIT_KEY = "init_from"
 
 
 class Phase(StrEnum):
@@ -50,6 +55,7 @@ class Limits:
     heartbeat_timeout: float = field(default=20, metadata={"help": "seconds of silence before a task is replaced"})
     stall_timeout: float = field(default=600, metadata={"help": "seconds that the step may stand still"})
     stop_timeout: float = field(default=300, metadata={"help": "seconds to save a checkpoint when told to stop"})
+    timeout: float = field(default=math.inf, metadata={"help": "seconds after which the run stops, with a checkpoint"})
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,8 @@ class TaskState:
     export_dir: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    gauges: dict[str, float] = field(default_factory=dict)  # its latest measures, which are no part of the result
+    memory_mib: int | None = None  # resident
 
 
 @dataclass
@@ -128,6 +136,7 @@ class Orders:
     enough: bool = False  # as if the last step were reached
     exit_code: int | None = None  # the container is dismissed
     reason: str = ""
+    hosts_changed: int = 0  # how often the run's addresses have; the desk has them
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Policy:
         self.outcome: Outcome | None = None
         self.has_started = False
         self.granted = dict.fromkeys(ROLES, 0)
-        self._limits, self._min_workers, self._recover, self._start_hint = limits, min_workers, recover, start_hint
+        self.limits, self._min_workers, self._recover, self._start_hint = limits, min_workers, recover, start_hint
         self._sizes, self._plain, self._chief = sizes or {}, plain, chief
         self._size = dict.fromkeys(ROLES, 0)
         self._incarnation = 0
@@ -198,8 +198,8 @@ class Policy:
     def _mend(self) -> None:
         """Losses come first, those of a ps before all, since they explain the errors that follow them."""
         for seat in sorted(self.seats.values(), key=lambda seat: not seat.is_ps):
-            if self._now - seat.heard_at > self._limits.heartbeat_timeout:
-                self._lose(seat.container, causes.silence(self._limits.heartbeat_timeout), causes.Ending.TAKEN)
+            if self._now - seat.heard_at > self.limits.heartbeat_timeout:
+                self._lose(seat.container, causes.silence(self.limits.heartbeat_timeout), causes.Ending.TAKEN)
             elif seat.phase == Phase.FAILED and seat.report.fault in (Fault.KILLED, Fault.FROZEN, Fault.STORAGE):
                 self._retry(seat)
         failed = [seat for seat in self.seats.values() if seat.phase == Phase.FAILED]
@@ -229,11 +229,11 @@ class Policy:
             self.fail(causes.failure(seat), ClusterError.exit_code)
         elif self._storage_faults > STORAGE_RETRIES:
             self.fail(f"{causes.failure(seat)}\n  It was tried {self._storage_faults} times.", ClusterError.exit_code)
-        elif self._spent > self._limits.max_restarts:
-            self.fail(causes.out_of_restarts(seat, self._limits.max_restarts), ClusterError.exit_code)
+        elif self._spent > self.limits.max_restarts:
+            self.fail(causes.out_of_restarts(seat, self.limits.max_restarts), ClusterError.exit_code)
         else:
             frozen = seat.report.fault == Fault.FROZEN
-            self._restart(seat, seat.report.message, self._now - frozen * self._limits.heartbeat_timeout)
+            self._restart(seat, seat.report.message, self._now - frozen * self.limits.heartbeat_timeout)
 
     def _restart(self, seat: Seat, cause: str, since: float) -> None:
         """Give up the task in a seat, and with it every task that cannot go on without it."""
@@ -308,7 +308,7 @@ class Policy:
     def _is_finishing(self, seat: Seat, since: float) -> bool:
         """Whether a worker that was asked to leave has work to hand back, and time left for that."""
         able = seat.phase == Phase.RUNNING and seat.report.helper
-        return able and self._now - since <= self._limits.stop_timeout
+        return able and self._now - since <= self.limits.stop_timeout
 
     def _start_tasks(self, may_start: bool) -> None:
         for seat in self.seats.values():
@@ -342,14 +342,14 @@ class Policy:
             return
         elif not any(self._is_finishing(seat, self._stop_since) for seat in workers):
             if any(seat.phase == Phase.RUNNING for seat in workers if seat.slot == CHIEF):
-                self.tally.note(causes.unsaved(self._helper, self._limits.stop_timeout))
+                self.tally.note(causes.unsaved(self._helper, self.limits.stop_timeout))
             self.outcome = STOPPED
 
     def _doubted(self) -> bool:
         return any(seat.phase == Phase.FAILED for seat in self.seats.values())
 
     def _check_deadlines(self, containers: Sequence[Container]) -> None:
-        limits, now = self._limits, self._now
+        limits, now = self.limits, self._now
         unseated = [c for c in containers if c.id not in self.gone and c.id not in self.seats]
         lacking = self._lacking({seat.slot for seat in self.seats.values()} | self._done)
         if CHIEF in self._done and not any(seat.at_work for seat in self._role(WORKER)):
@@ -374,7 +374,7 @@ class Policy:
         watched = self._has_moved or any(report.in_session for report in running)
         if self._moved_at is None or not (running and watched) or recovering or any(r.busy for r in running):
             self._moved_at = self._now
-        allowed = self._limits.stall_timeout if self._has_moved else self._limits.startup_timeout
+        allowed = self.limits.stall_timeout if self._has_moved else self.limits.startup_timeout
         if self._now - self._moved_at > allowed and not self._ending:
             error = causes.stall(self._has_moved, self.tally.step, allowed)
             self._ending = (Outcome("failed", JobError.exit_code, error), self._now)

@@ -14,25 +14,22 @@ from typing import Any
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.cluster import rpc
-from yarn_bootstrap.cluster.status import Status
-from yarn_bootstrap.errors import BootstrapError, UsageError
+from yarn_bootstrap.cluster.status import LIVE_STATES, Status, blank
+from yarn_bootstrap.errors import BootstrapError, DataError, UsageError
+from yarn_bootstrap.storage import documents
 
 VERSION = 1
 FOLDER = "_runs"
 REFRESH_SECONDS = 10
 STALE_SECONDS = 120  # a record this old has no run behind it; allows for clocks that differ
-LIVE_STATES = ("pending", "running")
 
 
 def read(uri: str) -> Status:
     try:
-        record = json.loads(storage.read_bytes(uri))
-        version = record["version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise BootstrapError(f"{uri} is no run record ({error}). If no run uses that folder, delete it.") from error
-    if version > VERSION:
-        raise BootstrapError(f"{uri} was written by a newer yarn-bootstrap (format {version}). Upgrade this one.")
-    return record
+        return blank(None) | documents.read(uri, VERSION)  # an earlier release wrote fewer keys
+    except DataError as error:
+        advice = "If no run uses that folder, delete it."
+        raise BootstrapError(f"{uri} is no run record ({error.__cause__}). {advice}") from error
 
 
 def _numbers(ckp_dir: str) -> list[int]:
@@ -47,8 +44,18 @@ def _uri(ckp_dir: str, number: int) -> str:
 
 def find(ckp_dir: str, run_id: str | None = None) -> Status | None:
     """The newest record in a checkpoint directory, or that of one run."""
-    records = (read(_uri(ckp_dir, number)) for number in reversed(_numbers(ckp_dir)))
-    return next((record for record in records if run_id in (None, record["id"])), None)
+    return _search(ckp_dir, run_id)[1]
+
+
+def locate(ckp_dir: str, run_id: str) -> str | None:
+    return _search(ckp_dir, run_id)[0]
+
+
+def _search(ckp_dir: str, run_id: str | None) -> tuple[str | None, Status | None]:
+    for uri in (_uri(ckp_dir, number) for number in reversed(_numbers(ckp_dir))):
+        if run_id in (None, (record := read(uri))["id"]):
+            return uri, record
+    return None, None
 
 
 def is_live(record: Status) -> bool:
@@ -102,8 +109,12 @@ class Keeper:
         self._gist: object = None
 
     def _write(self, status: Status, overwrite: bool = True) -> None:
-        record = {"version": VERSION, **status, "updated": time.time()}
-        storage.write_bytes(self.uri, json.dumps(record, indent=1).encode(), overwrite=overwrite)
+        documents.write(self.uri, VERSION, status | {"updated": time.time()}, overwrite, indent=1)
+
+    def _write_files(self, files: dict[str, Any]) -> None:
+        if files.keys() != self.files.keys():
+            storage.write_bytes(self._files_uri, json.dumps(files).encode(), overwrite=True)
+            self.files = files
 
     def refresh(self, status: Status, files: dict[str, Any]) -> None:
         """Write in the background, when there is news or the record grows old."""
@@ -117,14 +128,13 @@ class Keeper:
     def _refresh(self, status: Status, files: dict[str, Any]) -> None:
         try:
             self._write(status)
-            if files.keys() != self.files.keys():
-                storage.write_bytes(self._files_uri, json.dumps(files).encode(), overwrite=True)
-                self.files = files
+            self._write_files(files)
             self.ousted = storage.stat(self._next_uri) is not None
         except OSError as error:
             logging.warning("cannot refresh the run record, and will try again: %s", error)
 
-    def close(self, status: Status) -> None:
+    def close(self, status: Status, files: dict[str, Any] | None = None) -> None:
         if self._writer:
             self._writer.join(STALE_SECONDS)
+        self._write_files(files or self.files)
         self._write(status)

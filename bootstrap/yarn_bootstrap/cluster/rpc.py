@@ -4,6 +4,7 @@ import hmac
 import json
 import logging
 import os
+import urllib.parse
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import grpc
 
 from yarn_bootstrap import errors
+from yarn_bootstrap.cluster.addresses import VARIABLE as ALLOW
 
 _OPTIONS = [("grpc.max_receive_message_length", 256 << 20), ("grpc.so_reuseport", 0)]
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
@@ -32,9 +34,19 @@ def bypass_proxies() -> None:
 
 
 class Server:
-    """Serves `methods` at `unix:PATH` or `HOST:PORT`, where port 0 picks a free one. Only `run_id` needs no secret."""
+    """Serves `methods` at `unix:PATH` or `HOST:PORT`, where port 0 picks a free one. Only `run_id` needs no secret.
 
-    def __init__(self, address: str, methods: Mapping[str, Callable[..., Any]], secret: str = "") -> None:
+    `admits` is asked about each caller's IP address.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        methods: Mapping[str, Callable[..., Any]],
+        secret: str = "",
+        admits: Callable[[str], bool] | None = None,
+    ) -> None:
+        self._admits = admits
         self._server = grpc.server(ThreadPoolExecutor(_THREADS, "rpc"), options=_OPTIONS)
         handlers = {
             name: grpc.unary_unary_rpc_method_handler(self._wrap(call, "" if name == "run_id" else secret))
@@ -52,6 +64,11 @@ class Server:
             offered = dict(context.invocation_metadata()).get("secret", "")
             if secret and not hmac.compare_digest(offered.encode(), secret.encode()):
                 context.abort(grpc.StatusCode.UNAUTHENTICATED, "it belongs to another run")
+            peer = urllib.parse.unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+            if self._admits and not self._admits(peer):
+                context.abort(
+                    grpc.StatusCode.PERMISSION_DENIED, f"{peer} is none of the run's hosts. Add it to {ALLOW}."
+                )
             try:
                 return json.dumps({"result": method(*json.loads(request))}).encode()
             except errors.BootstrapError as error:

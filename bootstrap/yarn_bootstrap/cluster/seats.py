@@ -68,6 +68,7 @@ class Tally:
     checkpoint: str = ""
     export_dir: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
+    gauges: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     restarts: list[Restart] = field(default_factory=list)
     seats: dict[Slot, Seat] = field(default_factory=dict)  # the last holder of each slot
@@ -91,6 +92,7 @@ class Tally:
         self.checkpoint = report.checkpoint or self.checkpoint
         self.export_dir = report.export_dir or self.export_dir
         self.metrics |= {name: value for name, value in report.metrics.items() if before.metrics.get(name) != value}
+        self.gauges |= {name: value for name, value in report.gauges.items() if before.gauges.get(name) != value}
         for text in report.notes:
             self.note(text)
         moved = report.ticks > before.ticks

@@ -9,6 +9,7 @@ from yarn_bootstrap.cluster.policy import Policy
 from yarn_bootstrap.cluster.seats import Seat
 
 Status = dict[str, Any]
+LIVE_STATES = ("pending", "running")
 
 
 def blank(run_id: str | None, **known: Any) -> Status:
@@ -31,6 +32,7 @@ def blank(run_id: str | None, **known: Any) -> Status:
         "time_spent": {},
         "advice": None,
         "metrics": {},
+        "gauges": {},
         "restarts": 0,
         "restart_log": [],
         "notes": [],
@@ -41,6 +43,9 @@ def blank(run_id: str | None, **known: Any) -> Status:
         "wanted": {},
         "granted": {},
         "tasks": [],
+        "page": None,
+        "tensorboard": None,
+        "provenance": {},
     } | known
 
 
@@ -73,6 +78,7 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
         "time_spent": {name: round(seconds, 2) for name, seconds in spent.items()},
         "advice": account.advice(spent) if outcome else None,
         "metrics": dict(tally.metrics),
+        "gauges": dict(tally.gauges),
         "restarts": len(restarts),
         "restart_log": restarts,
         "notes": notes,
@@ -101,5 +107,11 @@ def _task(seat: Seat, over: bool) -> dict[str, Any]:
         state = "lost"
     elif over and state not in (Phase.DONE, Phase.LEFT, Phase.FAILED):
         state = "ended"
-    fields = ("role", "index", "host", "port", "pid", "step", "examples")
+    fields = ("role", "index", "host", "port", "pid", "step", "examples", "memory_mib")
     return {name: getattr(report, name) for name in fields} | {"state": state, "container": seat.container.id}
+
+
+def events(status: Status) -> list[str]:
+    """What is worth saying once: the notes and the restarts."""
+    restarts = [f"{r['task']}: {r['cause']}; {r['effect']} [{n}]" for n, r in enumerate(status["restart_log"], 1)]
+    return [*status["notes"], *restarts]

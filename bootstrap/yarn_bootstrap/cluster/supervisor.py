@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from yarn_bootstrap.cluster import messages, record, rpc
+from yarn_bootstrap.cluster.chronicle import Chronicle
+from yarn_bootstrap.cluster.deadlines import Deadlines
 from yarn_bootstrap.cluster.desk import Desk
-from yarn_bootstrap.cluster.messages import WORKER, Briefing, Container, Orders, Report
+from yarn_bootstrap.cluster.messages import WORKER, Briefing, Container, Orders, Phase, Report
 from yarn_bootstrap.cluster.policy import Outcome, Policy, Snapshot
+from yarn_bootstrap.cluster.provenance import Provenance
 from yarn_bootstrap.cluster.status import Status, describe
 from yarn_bootstrap.cluster.store import Store
 from yarn_bootstrap.errors import BootstrapError, ClusterError
@@ -45,16 +48,35 @@ class Supervisor:
             "started": time.time(),
             "supervisor": {"address": briefing.desk, "host": socket.gethostname()},
         }
+        self.provenance = Provenance()
+        self.deadlines = Deadlines()
+        self.chronicle = Chronicle(desk.journal)
         self._keeper: record.Keeper | None = None
         self._sent: dict[str, Orders] = {}
         self._clock = 0.0
 
     def status(self) -> Status:
         earlier = self._keeper.earlier if self._keeper else None
-        return describe(self._policy, self._facts, self._desk.fraction(), earlier)
+        facts = self._facts | {"provenance": self.provenance.describe(self._desk.files)}
+        return describe(self._policy, facts, self._desk.fraction(), earlier)
 
-    def run(self, ckp_dir: str | None, watch: Callable[[Status], None] | None = None) -> Status:
-        """Block until the run is over, and return its last status. Without `ckp_dir`, the job is asked for it."""
+    def announce(self, **facts: Any) -> None:
+        """Add to the status, from any thread."""
+        self._facts.update(facts)
+
+    def note(self, text: str) -> None:
+        self._policy.tally.note(text)
+
+    def run(
+        self,
+        ckp_dir: str | None,
+        watch: Callable[[Status], None] | None = None,
+        drain: Callable[[], None] | None = None,
+    ) -> Status:
+        """Block until the run is over, and return its last status. Without `ckp_dir`, the job is asked for it.
+
+        `drain` is the last chance to add to the journal.
+        """
         try:
             self._store.put(messages.BRIEFING_KEY, dataclasses.asdict(self._briefing))
             if ckp_dir:
@@ -63,6 +85,8 @@ class Supervisor:
         except (BootstrapError, OSError) as error:
             self._policy.fail(str(error), getattr(error, "exit_code", BootstrapError.exit_code))
         self._desk.update(self._policy.generation, {})
+        if drain:
+            drain()
         return self._close()
 
     def _take_directory(self, ckp_dir: str) -> None:
@@ -73,7 +97,9 @@ class Supervisor:
         if earlier and earlier["state"] not in record.LIVE_STATES:
             # YARN retries every application that does not succeed. This one has had its say.
             self._policy.outcome = Outcome(earlier["state"], earlier["exit_code"], earlier["error"])
-        elif earlier:
+            return
+        self.chronicle.open(self._keeper.uri)
+        if earlier:
             self._policy.wanted[WORKER] = earlier["wanted"][WORKER]
 
     def _loop(self, watch: Callable[[Status], None] | None) -> None:
@@ -106,12 +132,21 @@ class Supervisor:
             policy.fail(f"another run has taken over {self._facts['ckp_dir']}", ClusterError.exit_code)
         if policy.outcome:
             return
-        snapshot = Snapshot(reports, containers, bool(self._keeper), "stop" in requests, requests.get("workers"))
+        started = (self._keeper and self._keeper.earlier) or self._facts
+        is_due = self.deadlines.check(started["started"] + policy.limits.timeout, time.time(), self.note)
+        stop = is_due or "stop" in requests
+        if isinstance(requests.get("stop"), str):
+            self.note(requests["stop"])
+        snapshot = Snapshot(reports, containers, bool(self._keeper), stop, requests.get("workers"))
         actions = policy.step(snapshot, self._clock)
         # Before any order goes out: a task may call the desk as soon as it has one.
         self._desk.update(policy.generation, policy.live())
+        self._desk.set_hosts({seat.report.host for seat in policy.seats.values()})
         if policy.outcome:
             return
+        for name, seat in policy.seats.items():
+            if seat.phase == Phase.RUNNING:  # the others have yet to ask for the hosts
+                actions.orders[name] = dataclasses.replace(actions.orders[name], hosts_changed=self._desk.hosts_changed)
         self._send(actions.orders)
         for container in containers:
             if container.id in policy.gone and container.state != "ended":
@@ -135,6 +170,7 @@ class Supervisor:
             self._keeper.refresh(status, self._desk.files)
         if watch:
             watch(status)
+        self.chronicle.add(status)
 
     def _close(self) -> Status:
         try:
@@ -144,10 +180,19 @@ class Supervisor:
                 earlier = self._keeper.earlier
                 if earlier and earlier["state"] not in record.LIVE_STATES:
                     return earlier
-                self._keeper.close(self.status())
+                self._facts |= {"page": self._close_chronicle(), "tensorboard": None}
+                self._keeper.close(self.status(), dict(self._desk.files))
         except (BootstrapError, OSError) as error:
-            self._policy.tally.note(f"the run record could not be written: {error}")
+            self.note(f"the run record could not be written: {error}")
         return self.status()
+
+    def _close_chronicle(self) -> str | None:
+        """Before the record, so that whoever sees the run's end finds all of its log."""
+        try:
+            return self.chronicle.close(self.status())
+        except OSError as error:
+            self.note(f"the run's log and page could not be written: {error}")
+            return None
 
     def dismiss_all(self, status: Status) -> None:
         """Tell the containers, and whoever follows the run, how it ended."""

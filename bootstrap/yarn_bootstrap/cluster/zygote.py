@@ -13,7 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -25,11 +25,14 @@ _PR_SET_PDEATHSIG = 1
 class Zygote:
     """Starts the zygote and keeps it alive. It ends, with all its tasks, when this process does."""
 
-    def __init__(self, folder: Path, log: IO[bytes] | None = None, search: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, log: IO[bytes] | None = None, search: Sequence[str] = (), variables: Mapping[str, str] = {}
+    ) -> None:
         self.path = str(folder / "zygote")
         self._log = log
-        python_path = os.pathsep.join(filter(None, [*search, os.environ.get("PYTHONPATH")]))
-        self._env = os.environ | ({"PYTHONPATH": python_path} if python_path else {})
+        self._env = os.environ | dict(variables)
+        if search:
+            self._env["PYTHONPATH"] = os.pathsep.join(filter(None, [*search, self._env.get("PYTHONPATH")]))
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(self.path)
         self._listener.listen(1024)  # requests wait here while TensorFlow is imported

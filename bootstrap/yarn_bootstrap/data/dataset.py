@@ -8,16 +8,18 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.cluster import link
+from yarn_bootstrap.cluster.messages import INPUTS_PREFIX
 from yarn_bootstrap.data import mnist, outlets
 from yarn_bootstrap.data.blocks import ReadOptions
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.feed import FEEDS, Feed
-from yarn_bootstrap.data.listing import find_parts, split_list
+from yarn_bootstrap.data.listing import find_parts, sizes_of, split_list
 from yarn_bootstrap.data.reader import Chunk, Reader
+from yarn_bootstrap.data.selection import Selection
 from yarn_bootstrap.data.splits import Plan, make_plan
-from yarn_bootstrap.data.window import Columns, concatenate, size_of
+from yarn_bootstrap.data.window import Columns, concatenate, size_of, window_bytes
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.job_flags import FLAGS, refuse, setting
 
 CACHED_BYTES = 64 << 20  # data up to this size stays in memory between epochs
 
@@ -73,7 +75,7 @@ class Dataset:
         _check_count("epochs", 1 if epochs is None else epochs)
         self._room *= epochs != 1
         own.ask("declare_input", len(FEEDS), plan.fingerprint, len(plan.splits), epochs, seed)
-        FEEDS.append(Feed(own, len(FEEDS), self._read, batch_size, seed))
+        FEEDS.append(Feed(own, len(FEEDS), self._read, batch_size, seed, window_bytes(len(plan.splits))))
         FEEDS[-1].features = self.features
         return FEEDS[-1]
 
@@ -103,21 +105,28 @@ def open_data(
     eval_data: Paths | None = None,
     skip_bad_records: bool | None = None,
     options: ReadOptions | None = None,
+    where: str | Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    require_success: bool | None = None,
 ) -> tuple[Dataset, Dataset | None]:
     """The training data under `path` (by default `--data_dir`), and the test data if there is any.
 
-    Without `features`, they are inferred from the first records.
+    Without `features`, they are inferred from the first records. The keywords default to the training flags; an empty
+    list for `where` or `columns` takes everything.
     """
     if path is None and FLAGS.data_dir is None:
         raise UsageError("this job needs --data_dir")
-    train, test = _plans(FLAGS.data_dir if path is None else path, eval_data)
-    skip_bad = setting("skip_bad_records", skip_bad_records)
-    reader = Reader(train, features, skip_bad=skip_bad, options=options)
+    train, test = _plans(FLAGS.data_dir if path is None else path, eval_data, where, require_success)
+    how = {"skip_bad": setting("skip_bad_records", skip_bad_records), "options": options}
+    columns = setting("columns", columns)
+    reader = Reader(train, features, columns=columns, **how)
     # A partition column that tells the parts apart may be absent from a test set that lives elsewhere.
     wanted = {
         n: f for n, f in reader.features.items() if features or n not in reader.partition_columns or _has(test, n)
     }
-    return Dataset(reader), Dataset(Reader(test, wanted, skip_bad=skip_bad, options=options)) if test else None
+    return Dataset(reader), Dataset(
+        Reader(test, wanted, columns=columns if features else None, **how)
+    ) if test else None
 
 
 def _has(plan: Plan | None, partition: str) -> bool:
@@ -129,13 +138,16 @@ def open_mnist(path: Paths | None = None, *, options: ReadOptions | None = None)
 
     A `path` of None is the sample of 5,000 digits that comes with this package.
     """
-    train, test = _plans(mnist.SAMPLE if path is None else path, None)
+    refuse("it finds MNIST's image and label by itself", "columns")
+    train, test = _plans(mnist.SAMPLE if path is None else path)
     skip_bad = setting("skip_bad_records")
     first = Dataset(mnist.MnistReader(train, skip_bad=skip_bad, options=options))
     return first, Dataset(mnist.MnistReader(test, skip_bad=skip_bad, options=options)) if test else None
 
 
-def _plans(path: Paths, eval_data: Paths | None) -> tuple[Plan, Plan | None]:
+def _plans(
+    path: Paths, eval_data: Paths | None = None, where: Paths | None = None, require_success: bool | None = None
+) -> tuple[Plan, Plan | None]:
     """The first worker to list the files fixes them for all, and for the rest of the run."""
     own = link.current()
 
@@ -144,9 +156,11 @@ def _plans(path: Paths, eval_data: Paths | None) -> tuple[Plan, Plan | None]:
 
     eval_data = setting("eval_data", eval_data)
     train_paths, test_paths = qualified(path), None if eval_data is None else qualified(eval_data)
-    key = repr((train_paths, test_paths))
+    selection = Selection.parse(setting("where", where), setting("require_success", require_success))
+    key = repr((train_paths, test_paths)) + selection.where
     if not (agreed := own.ask("agree_on_files", key, None)):
-        parts = find_parts(train_paths, test_paths)
+        parts = find_parts(train_paths, test_paths, selection)
+        own.ask("agree_on_files", INPUTS_PREFIX + key, sizes_of([*parts.train, *parts.test]))
         offer = [base64.b64encode(make_plan(files).to_bytes()).decode() for files in (parts.train, parts.test) if files]
         agreed = own.ask("agree_on_files", key, offer)
     train, *test = (Plan.from_bytes(base64.b64decode(text)) for text in agreed)

@@ -11,7 +11,7 @@ from yarn_bootstrap.cluster.ledger import Mark
 from yarn_bootstrap.cluster.link import Link
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.reader import Chunk
-from yarn_bootstrap.data.window import Columns, OpenSplit, Window, concatenate
+from yarn_bootstrap.data.window import WINDOW_BYTES, Columns, OpenSplit, Window, concatenate
 
 HAND = 32  # splits that a worker reads at once
 ACKNOWLEDGE_SECONDS = 0.2
@@ -23,7 +23,13 @@ class Feed:
     """Call `take` for a batch and, once that has been trained on, `commit`. For one thread at a time."""
 
     def __init__(
-        self, link: Link, number: int, read: Callable[[int, int], Iterator[Chunk]], batch_size: int, seed: int
+        self,
+        link: Link,
+        number: int,
+        read: Callable[[int, int], Iterator[Chunk]],
+        batch_size: int,
+        seed: int,
+        window_bytes: int = WINDOW_BYTES,
     ) -> None:
         self.batch_size = batch_size
         self.features: Mapping[str, Feature] = {}  # of the Dataset behind it
@@ -31,7 +37,7 @@ class Feed:
         self.interrupted = False  # it ended because the run told it to
         # While this is set, a batch counts only after `release`. It sends the worker's steps to the ps, and calls that.
         self.push: Callable[[], None] | None = None
-        self._link, self._number, self._read = link, number, read
+        self._link, self._number, self._read, self._window_bytes = link, number, read, window_bytes
         self._random = np.random.default_rng([seed, link.index])
         self._hand: collections.deque[OpenSplit] = collections.deque()
         self._windows: collections.deque[Window] = collections.deque()
@@ -105,7 +111,7 @@ class Feed:
                 self._hand.append(OpenSplit(ticket, self._read(split, start), start, int(trained, 16)))
         if not self._hand:
             return None
-        window = Window(self._hand, self._random)
+        window = Window(self._hand, self._random, self._window_bytes)
         self._saw_records |= window.rows > 0
         return window
 

@@ -1,19 +1,17 @@
 """Finds the data files that a path names, and tells the train part from the test part."""
 
-import fnmatch
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from urllib.parse import unquote
 
 from yarn_bootstrap import storage
+from yarn_bootstrap.data.selection import EVERYTHING, Selection
+from yarn_bootstrap.data.walking import Walk, below, is_hidden, partition_of
 from yarn_bootstrap.errors import DataError, UsageError
 
-NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 LARGEST_EMPTY_FILE = 64  # what a codec makes of no bytes at all
 
-_GLOB = re.compile(r"[*?\[{]")
 _NOT_DATA = re.compile(
     r"(readme|license|licence|notice)(\.(txt|rst))?|.*\.(md|crc)|.*_\$folder\$|(dataset_info|features)\.json", re.I
 )
@@ -48,11 +46,16 @@ class Parts:
     test: list[DataFile]
 
 
-def find_parts(data: str | Sequence[str], eval_data: str | Sequence[str] | None = None) -> Parts:
-    """List the files to train on and to test on, in a fixed order. Raises DataError if there is nothing to train on."""
-    parts = _divide(_find(data))
+def find_parts(
+    data: str | Sequence[str], eval_data: str | Sequence[str] | None = None, selection: Selection = EVERYTHING
+) -> Parts:
+    """List the files to train on and to test on, in a fixed order. Raises DataError if there is nothing to train on.
+
+    The conditions of `selection` are for `data` alone.
+    """
+    parts = _divide(_find(data, selection))
     if eval_data is not None:
-        given = _divide(_find(eval_data))
+        given = _divide(_find(eval_data, Selection(require_success=selection.require_success)))
         test = given.test or given.train
         _refuse_empty(test, eval_data)
         held_out = {file.uri for file in test}
@@ -61,11 +64,15 @@ def find_parts(data: str | Sequence[str], eval_data: str | Sequence[str] | None 
     return Parts([file for file in parts.train if file.size], [] if _all_empty(parts.test) else parts.test)
 
 
-def find_files(data: str | Sequence[str]) -> dict[DataFile, str]:
+def find_files(data: str | Sequence[str], selection: Selection = EVERYTHING) -> dict[DataFile, str]:
     """Every data file of every part, with its path below the folder that was named."""
-    found = _find(data)
+    found = _find(data, selection)
     _refuse_empty(list(found), data)
     return found
+
+
+def sizes_of(files: Iterable[DataFile]) -> dict[str, int]:
+    return {each.uri: each.size for file in files for each in (file, file.labels) if each}
 
 
 def part_of(path: str) -> str | None:
@@ -107,68 +114,33 @@ def _some(files: Sequence[DataFile]) -> str:
     return files[0].uri + (f" (with {len(files) - 1:,} more)" if len(files) > 1 else "")
 
 
-def _find(data: str | Sequence[str]) -> dict[DataFile, str]:
+def _find(data: str | Sequence[str], selection: Selection) -> dict[DataFile, str]:
     paths = split_list(data)
     if isinstance(data, str) and len(paths) > 1 and "://" not in paths[-1] and storage.stat(data):
         paths = [data]
     found: dict[str, tuple[DataFile, str]] = {}
+    passed_over: list[str] = []
     for path in paths:
-        base, entries = _expand(path.rstrip("/") or path)
-        _refuse_tables(base, entries)
-        for entry in _data_entries(base, entries):
-            below = _below(base, entry.uri)
+        walk = Walk(path.rstrip("/") or path, selection)
+        base, passed_over = walk.base, passed_over + walk.passed_over
+        for folder in {storage.parent(match.uri) for match in walk.matches if match.uri != base} - {base}:
+            _refuse_tables(folder, [])
+        _refuse_tables(base, walk.entries)
+        entries = list(_data_entries(base, walk.entries))
+        for entry in entries:
+            inner = below(base, entry.uri)
+            partition = partition_of(base, inner.rpartition("/")[0])
+            selection.check_columns(partition, entry.uri)
             # In a list of folders, their own names may be what tells train from test.
-            shown = f"{storage.name(base)}/{below}" if len(paths) > 1 and base == path.rstrip("/") else below
-            found.setdefault(entry.uri, (DataFile(entry.uri, entry.size, _partition(base, below)), shown))
+            shown = f"{storage.name(base)}/{inner}" if len(paths) > 1 and base == path.rstrip("/") else inner
+            found.setdefault(entry.uri, (DataFile(entry.uri, entry.size, partition), shown))
+        if selection.require_success:
+            walk.require_success([entry.uri for entry in entries])
+    if passed_over and not found:
+        names = sorted(set(map(storage.name, passed_over)))
+        others = names[0] if len(names) == 1 else f"{len(names):,} partitions, from {names[0]} to {names[-1]}"
+        raise DataError(f"--where {selection.where!r} matches no data in {', '.join(paths)}. It rules out {others}.")
     return _pair_idx(dict(found[uri] for uri in sorted(found)))
-
-
-def _below(base: str, uri: str) -> str:
-    return uri.removeprefix(base).lstrip("/")
-
-
-def _expand(path: str) -> tuple[str, list[storage.Entry]]:
-    """The folder that a path starts from, and all that it names below that folder."""
-    entry = storage.stat(path)
-    if entry and entry.is_dir:
-        return entry.uri, storage.listdir(entry.uri, recursive=True)
-    if entry:
-        return storage.parent(entry.uri), [entry]
-    magic = _GLOB.search(path)
-    if not magic:
-        raise DataError(f"there is no file or folder at {path}")
-    cut = path.rfind("/", 0, magic.start()) + 1
-    base = storage.stat(path[:cut] or ".")
-    patterns = _alternatives(path[cut:])
-    matches = [match for pattern in patterns for match in _match(base, pattern.split("/"))] if base else []
-    if not base or not matches:
-        raise DataError(f"nothing matches {path}")
-    inside = [storage.listdir(match.uri, recursive=True) for match in matches if match.is_dir]
-    for folder in {storage.parent(match.uri) for match in matches} - {base.uri}:
-        _refuse_tables(folder, [])
-    return base.uri, matches + [entry for entries in inside for entry in entries]
-
-
-def _alternatives(pattern: str) -> list[str]:
-    braces = re.search(r"\{([^{}]*)\}", pattern)
-    if not braces:
-        return [pattern]
-    before, after = pattern[: braces.start()], pattern[braces.end() :]
-    return [whole for choice in braces[1].split(",") for whole in _alternatives(before + choice + after)]
-
-
-def _match(entry: storage.Entry, names: list[str]) -> Iterator[storage.Entry]:
-    if not names:
-        yield entry
-    elif names[0] == "**":
-        yield from _match(entry, names[1:])
-        for child in storage.listdir(entry.uri) if entry.is_dir and names[1:] else []:
-            if child.is_dir:
-                yield from _match(child, names)
-    elif entry.is_dir:
-        for child in storage.listdir(entry.uri):
-            if fnmatch.fnmatchcase(storage.name(child.uri), names[0]):
-                yield from _match(child, names[1:])
 
 
 def _refuse_tables(base: str, entries: list[storage.Entry]) -> None:
@@ -176,7 +148,7 @@ def _refuse_tables(base: str, entries: list[storage.Entry]) -> None:
     root = base
     while "=" in storage.name(root):
         root = storage.parent(root)
-    paths = [f"{storage.name(base)}/{_below(base, entry.uri)}" for entry in entries]
+    paths = [f"{storage.name(base)}/{below(base, entry.uri)}" for entry in entries]
     paths += [mark for mark in ("_delta_log", ".hoodie") if storage.stat(storage.join(root, mark))]
     if storage.name(root) == "data":
         metadata = storage.stat(storage.join(storage.parent(root), "metadata"))
@@ -193,8 +165,8 @@ def _refuse_tables(base: str, entries: list[storage.Entry]) -> None:
 def _data_entries(base: str, entries: list[storage.Entry]) -> Iterator[storage.Entry]:
     tfds = {entry.uri.rpartition("/")[0] for entry in entries if entry.uri.endswith("/dataset_info.json")}
     for entry in entries:
-        names = _below(base, entry.uri).split("/")
-        if entry.is_dir or any(name[:1] == "." or (name[:1] == "_" and "=" not in name) for name in names):
+        names = below(base, entry.uri).split("/")
+        if entry.is_dir or is_hidden(below(base, entry.uri)):
             continue
         if names[-1].endswith("._COPYING_"):
             logging.warning("%s is left out: it is still being copied, or its copy broke off", entry.uri)
@@ -202,14 +174,6 @@ def _data_entries(base: str, entries: list[storage.Entry]) -> Iterator[storage.E
             continue
         elif not _NOT_DATA.fullmatch(names[-1]):
             yield entry
-
-
-def _partition(base: str, below: str) -> tuple[tuple[str, str | None], ...]:
-    folders, above = below.split("/")[:-1], base.split("/")
-    while above and "=" in above[-1]:
-        folders.insert(0, above.pop())
-    pairs = [folder.split("=", 1) for folder in folders if "=" in folder[1:]]
-    return tuple((unquote(column), None if value == NULL_PARTITION else unquote(value)) for column, value in pairs)
 
 
 def _pair_idx(found: dict[DataFile, str]) -> dict[DataFile, str]:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,7 +34,8 @@ class Reader:
     """Reads declared features, or those that the first records of a few files have.
 
     Making one reads those records, and raises DataError if the data has none. A bad record raises DataError too,
-    unless `skip_bad` is set. Several threads may read at once.
+    unless `skip_bad` is set. With `columns`, no other is read, and a declared feature that is not among them has its
+    default. Several threads may read at once.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Reader:
         *,
         skip_bad: bool = False,
         options: ReadOptions | None = None,
+        columns: Sequence[str] | None = None,
     ) -> None:
         self.plan = plan
         self._skip_bad, self._options = skip_bad, options or ReadOptions()
@@ -52,14 +54,18 @@ class Reader:
         if features is None:
             stored = self._sample(Scanner(self._options), SAMPLED_FILES).features()
             features = {name: feature for name, feature in stored.items() if name not in partitions} | partitions
+            wanted = features = _chosen(features, columns, "the data")
         elif not features or not all(isinstance(feature, Feature) for feature in features.values()):
             raise UsageError(f"features are declared as a dict of at least one name and its Feature, not {features!r}")
         else:
-            self._sample(Scanner(self._options, self._stored(features)), 1)
+            wanted = _chosen(features, columns, "this job")
+            if needed := [name for name, each in features.items() if name not in wanted and each.default is None]:
+                raise UsageError(f"--columns leaves out {names_of(needed)}, for which this job has no default")
+            self._sample(Scanner(self._options, self._stored(wanted)), 1)
         self.features = dict(features)
         self.partition_columns = [name for name in features if name in partitions]
-        self._wanted = self.features
-        self._scanner = Scanner(self._options, self._stored(features))
+        self._wanted = wanted
+        self._scanner = Scanner(self._options, self._stored(wanted))
 
     def read(self, split: int, start: int = 0) -> Iterator[Chunk]:
         """The records of a split after its first `start`, always in the same order."""
@@ -147,6 +153,12 @@ class Reader:
             block = next(blocks, None)
             names = [*block.decode().cells, *dict(file.partition)] if isinstance(block, Block) else []
         return f"\n  The file starts with these features: {names_of(names)}" if names else ""
+
+
+def _chosen(features: Mapping[str, Feature], columns: Sequence[str] | None, owner: str) -> dict[str, Feature]:
+    if unknown := [name for name in columns or () if name not in features]:
+        raise UsageError(f"--columns names {names_of(unknown)}, but {owner} has only: {names_of(features)}")
+    return {name: feature for name, feature in features.items() if not columns or name in columns}
 
 
 def describe(file: DataFile, damage: Damage) -> str:

@@ -9,9 +9,9 @@ import numpy as np
 from yarn_bootstrap.cluster.ledger import Mark
 from yarn_bootstrap.data.reader import Chunk
 
-WINDOW_BYTES = 32 << 20
+WINDOW_BYTES = 16 << 20
 WINDOW_ROWS = 1 << 18
-FEW_SPLITS = 8  # with fewer than this to draw from, a window is twice as large, to mix as well as it can
+FEW_SPLITS = 16
 
 Columns = dict[str, np.ndarray]
 
@@ -36,6 +36,11 @@ class _Part:
     end: int
     count: int = 0  # good records read, those trained on before included
     last: bool = False
+
+
+def window_bytes(splits: int) -> int:
+    """Many splits are mixed by reading them in turn. Few mean files that cannot be cut, which only the window mixes."""
+    return WINDOW_BYTES * (4 if splits < FEW_SPLITS else 1)
 
 
 def size_of(columns: Mapping[str, np.ndarray]) -> int:
@@ -63,8 +68,7 @@ def _mask(bits: np.ndarray) -> int:
 class Window:
     """Reads a chunk from each split of `hand` in turn until it is full, and drops the splits that it finishes."""
 
-    def __init__(self, hand: collections.deque[OpenSplit], random: np.random.Generator) -> None:
-        limit = WINDOW_BYTES * (2 if len(hand) < FEW_SPLITS else 1)
+    def __init__(self, hand: collections.deque[OpenSplit], random: np.random.Generator, limit: int) -> None:
         parts: dict[int, _Part] = {}
         chunks: dict[int, list[Columns]] = collections.defaultdict(list)
         size = rows = self.skipped = 0

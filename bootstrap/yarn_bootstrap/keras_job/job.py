@@ -12,8 +12,9 @@ from yarn_bootstrap.data.dataset import Dataset, open_data
 from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.job import YarnBootstrap
 from yarn_bootstrap.job_flags import FLAGS, setting, training_flags
-from yarn_bootstrap.keras_job import limits, result, step
+from yarn_bootstrap.keras_job import earlier_weights, limits, result, step
 from yarn_bootstrap.keras_job.mirror import Mirror, eagerly
+from yarn_bootstrap.training import earlier_model, warm_start
 from yarn_bootstrap.training.export import Export
 
 
@@ -49,7 +50,12 @@ class KerasJob(YarnBootstrap):
             keras.utils.set_random_seed(setting("seed"))
             model = self._checked_model()
             step.build(model, self._prepared, batch)
+            earlier = warm_start.source(own) if task_id == 0 else None
+            if from_file := earlier and earlier.endswith(earlier_model.KERAS) and earlier:
+                earlier_weights.load(own, model, from_file)
             tf.set_random_seed(setting("seed") + max(task_id, 0))  # for what draws from tf.random
+        if from_file:
+            tf.add_to_collection(warm_start.LOADED, from_file)
         mirror = Mirror(model, max(task_id, 0))
         loss, train_op = step.training_step(own, mirror, self._prepared, batch)
         outcome = result.Result(mirror, test, self._prepared, batch)

@@ -56,6 +56,15 @@ def prepare_code(
         return uri
 
 
+def digest_of(job_file: Path | None, with_siblings: bool, code: Sequence[str]) -> str:
+    """A hash of a job's own code, which is the same for a local run and for one on YARN."""
+    with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-") as unpacked:
+        places = [(f"lib/{place}", path) for entry in code for place, path in _packages_of(entry, Path(unpacked))]
+        if job_file and job_file.is_file():
+            places += _job_files(job_file) if with_siblings else [(f"job/{job_file.name}", job_file)]
+        return archive.digest(_collect(places, Path(unpacked)))
+
+
 def local_paths(code: Sequence[str], scratch: Path) -> list[str]:
     """The sys.path entries that give a local run the packages of `code`. They last as long as `scratch`."""
     scratch = scratch.resolve()

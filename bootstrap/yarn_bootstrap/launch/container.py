@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from yarn_bootstrap.cluster import agent
+from yarn_bootstrap.cluster import agent, rpc
 from yarn_bootstrap.cluster.messages import Report
+from yarn_bootstrap.cluster.output import Output, Relayed
 from yarn_bootstrap.cluster.store import RemoteStore, Store, claim_slot
 from yarn_bootstrap.cluster.tasks import ForkedTask
 from yarn_bootstrap.cluster.zygote import Zygote
@@ -27,7 +28,9 @@ def on_yarn() -> int:
         container, role = application.own_container()
         app = application.Application.from_current()
         store = application.SkeinStore(app)
-        return serve(store, container, role, application.own_host(), app.secret(), zygote.revive, Path())
+        log = Path("/proc/self/fd/1")  # Skein has pointed it at the container's log
+        output = Output(log) if log.is_file() else None
+        return serve(store, container, role, application.own_host(), app.secret(), zygote.revive, Path(), output)
     finally:
         zygote.close()
 
@@ -38,7 +41,14 @@ def on_this_machine(folder: Path, container: str, role: str) -> int:
 
 
 def serve(
-    store: Store, container: str, role: str, host: str, secret: str, zygote: Callable[[], str], scratch: Path
+    store: Store,
+    container: str,
+    role: str,
+    host: str,
+    secret: str,
+    zygote: Callable[[], str],
+    scratch: Path,
+    output: Output | None = None,
 ) -> int:
     """Hold a slot until dismissed. `zygote` returns the path of the socket at which tasks are forked."""
     index = claim_slot(store, role, container)
@@ -47,7 +57,11 @@ def serve(
     task = ForkedTask(zygote, request, scratch, briefing.heartbeat_timeout)
     try:
         seat = Report(role=role, index=index, host=host)
-        orders = agent.serve(store, container, seat, task, 3 * briefing.heartbeat_timeout, leave=lambda: False)
+        watched: agent.Task = task
+        if output:
+            desk = rpc.Client(briefing.desk, "the run's supervisor", secret)
+            watched = Relayed(task, output, desk, (role, index, container))
+        orders = agent.serve(store, container, seat, watched, 3 * briefing.heartbeat_timeout, leave=lambda: False)
     finally:
         task.end()
     if briefing.on_cluster:

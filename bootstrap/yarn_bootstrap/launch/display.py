@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from yarn_bootstrap.cluster.account import LABELS
-from yarn_bootstrap.cluster.status import Status
+from yarn_bootstrap.cluster.status import LIVE_STATES, Status, events
 from yarn_bootstrap.progress import Progress
+
+LINKS = {"page": "page", "tensorboard": "TensorBoard"}
 
 
 class Display(Progress):
@@ -15,8 +17,9 @@ class Display(Progress):
         self._said: set[str] = set()
 
     def show(self, status: Status) -> None:
-        restarts = [f"{r['task']}: {r['cause']}; {r['effect']} [{n}]" for n, r in enumerate(status["restart_log"], 1)]
-        self.say_once(*status["notes"], *restarts)
+        self.say_once(*events(status))
+        if status["state"] in LIVE_STATES:
+            self.say_once(*(f"{label}: {status[key]}" for key, label in LINKS.items() if status.get(key)))
         if status["state"] == "pending":
             granted = (f"{status['granted'].get(role, 0)} of {n} {role}" for role, n in status["wanted"].items() if n)
             self.say_once(f"containers granted: {', '.join(granted)}" if status["wanted"] else "waiting for YARN")
@@ -54,8 +57,21 @@ def summary(status: Status) -> str:
     rows["advice"] = status.get("advice")
     rows["checkpoints"] = status["ckp_dir"]
     rows["export"] = status["export_dir"]
+    rows |= {label: status.get(key) for key, label in LINKS.items()}
     lines = [f"  {name}: {value}" for name, value in rows.items() if value]
     return "\n".join([f"{status['name'] or 'run'} ({status['id']}): {status['state']}{step}", *lines])
+
+
+def _made_of(status: Status) -> dict[str, str | None]:
+    known = status.get("provenance") or {}
+    inputs = known.get("inputs")
+    return {
+        "code": known.get("code"),
+        "environment": known.get("environment"),
+        "inputs": inputs and f"{inputs['count']:,} files of {inputs['bytes']:,} bytes in all, {inputs['hash']}",
+        "started from": known.get("init_from"),
+        "to repeat it on this machine": known.get("command"),
+    }
 
 
 def details(status: Status) -> str:
@@ -63,9 +79,11 @@ def details(status: Status) -> str:
     for task in status["tasks"]:
         step = "" if task["step"] is None else f", step {task['step']:,}"
         where = f"{task['host']}:{task['port'] or '-'}, pid {task['pid'] or '-'}"
-        lines.append(f"  {task['role']} {task['index']}: {task['state']} on {where}{step}")
+        memory = f", {task['memory_mib']:,} MiB" if task.get("memory_mib") else ""
+        lines.append(f"  {task['role']} {task['index']}: {task['state']} on {where}{step}{memory}")
     for restart in status["restart_log"]:
         cost = "" if restart["seconds"] is None else f" It cost {restart['seconds']:.1f} s."
         lines.append(f"  restart of {restart['task']}: {restart['cause']}; {restart['effect']}.{cost}")
     lines += [f"  note: {note}" for note in status["notes"]]
+    lines += [f"  {name}: {value}" for name, value in _made_of(status).items() if value]
     return "\n".join(lines + ([f"error: {status['error']}"] if status["error"] else []))

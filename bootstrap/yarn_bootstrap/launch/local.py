@@ -10,23 +10,25 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import NoReturn
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.cluster import messages, rpc
 from yarn_bootstrap.cluster.desk import Desk
 from yarn_bootstrap.cluster.messages import Container
+from yarn_bootstrap.cluster.output import Output
 from yarn_bootstrap.cluster.policy import STOPPED
 from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.cluster.store import MemoryStore
 from yarn_bootstrap.cluster.supervisor import Supervisor
 from yarn_bootstrap.cluster.zygote import Zygote
 from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.launch import board, paths, provenance, registry
 from yarn_bootstrap.launch import code as shipping
-from yarn_bootstrap.launch import paths, registry
 from yarn_bootstrap.launch.container import LOCAL_HOST
 from yarn_bootstrap.launch.display import Display
 from yarn_bootstrap.launch.interrupts import Interrupts
+from yarn_bootstrap.launch.oversight import Oversight
 from yarn_bootstrap.launch.request import RUNS_FOLDER, Request, check_job
 
 
@@ -34,7 +36,7 @@ from yarn_bootstrap.launch.request import RUNS_FOLDER, Request, check_job
 class _Process:
     role: str
     process: subprocess.Popen[bytes]
-    log: IO[bytes]  # read as it grows
+    output: Output
 
 
 class LocalContainers:
@@ -50,7 +52,7 @@ class LocalContainers:
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
-        self._processes[container] = _Process(role, process, path.open("rb"))
+        self._processes[container] = _Process(role, process, Output(path))
 
     def remove(self, container: str) -> None:
         self._processes[container].process.kill()
@@ -58,11 +60,7 @@ class LocalContainers:
 
     def new_output(self, container: str, partial: bool) -> Sequence[str]:
         """What a container has printed since the last call. Without `partial`, a line waits for its end."""
-        log = self._processes[container].log
-        text = log.read()
-        whole = len(text) if partial else text.rfind(b"\n") + 1
-        log.seek(whole - len(text), os.SEEK_CUR)
-        return text[:whole].decode(errors="replace").splitlines()
+        return self._processes[container].output.new_lines(partial)
 
     def close(self) -> None:
         for container in self._processes:
@@ -95,6 +93,8 @@ def show_help(request: Request) -> NoReturn:
 def run(request: Request, code: Sequence[str], interrupts: Interrupts) -> Status:
     """Block until the run is over. One interrupt stops it with a checkpoint, and a second at once."""
     require_tensorflow()
+    if request.tensorboard:
+        board.require()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="yarn-bootstrap-")))  # ours alone to open
         with interrupts.immediate():
@@ -102,11 +102,13 @@ def run(request: Request, code: Sequence[str], interrupts: Interrupts) -> Status
             check_job(request.job, search)
             paths.check_data(request.args, on_cluster=False)
             ckp_dir = paths.path_flag(request.args, "ckp_dir", on_cluster=False)
+            made_of = provenance.of_request(request, code, False, [str(Path.cwd())]) | provenance.of_environment()
 
         entry = registry.Entry(registry.new_local_id(), request.title, f"unix:{folder}/supervisor")
         logs = registry.home() / "logs" / entry.id
         logs.mkdir(mode=0o700, parents=True)
-        zygote = Zygote(folder, stack.enter_context((logs / "tensorflow-import.log").open("ab")), search)
+        import_log = stack.enter_context((logs / "tensorflow-import.log").open("ab"))
+        zygote = Zygote(folder, import_log, search, request.task_variables)
         stack.callback(zygote.close)
         store, desk = MemoryStore(), Desk()
         stack.callback(rpc.Server(entry.address, store.methods() | desk.methods(entry.id)).close)
@@ -119,22 +121,31 @@ def run(request: Request, code: Sequence[str], interrupts: Interrupts) -> Status
         policy = request.policy(start_hint=f"\n  Its log is in {logs}")
         display = stack.enter_context(Display())
         display.say(f"{entry.name} runs on this machine as {entry.id}")
-        names: dict[str, str] = {}
+        supervisor = Supervisor(briefing, entry.name, policy, store, containers, desk)
+        supervisor.provenance.known = made_of
+        oversight = stack.enter_context(Oversight(supervisor, request))
+        slots: dict[str, tuple[str, int]] = {}
+
+        def relay(status: Status, over: bool) -> None:
+            slots.update({task["container"]: (task["role"], task["index"]) for task in status["tasks"]})
+            for container, (role, index) in slots.items():
+                desk.journal.add(role, index, container, lines := containers.new_output(container, partial=over))
+                for line in lines:
+                    display.say(f"[{role} {index}] {line}")
 
         def watch(status: Status, over: bool = False) -> None:
             entry.update(ckp_dir=status["ckp_dir"], state=status["state"])
-            names.update({task["container"]: f"{task['role']} {task['index']}" for task in status["tasks"]})
-            for container, name in names.items():
-                for line in containers.new_output(container, partial=over):
-                    display.say(f"[{name}] {line}")
+            relay(status, over)
             if status["state"] != "pending":
                 display.show(status)
+            if not over:
+                oversight.watch(status)
             if interrupts.count and not over:
                 display.say_once("stopping, with a checkpoint if the job can save one; Ctrl-C again ends it at once")
                 store.put(messages.STOP_KEY, True)
             if interrupts.count > 1:
                 policy.outcome = policy.outcome or STOPPED
 
-        status = Supervisor(briefing, entry.name, policy, store, containers, desk).run(ckp_dir, watch)
+        status = supervisor.run(ckp_dir, watch, lambda: relay(supervisor.status(), over=True))
         watch(status, over=True)
         return status

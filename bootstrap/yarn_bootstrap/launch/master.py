@@ -1,19 +1,23 @@
 """The supervisor of a run on YARN, which is the script of Skein's application master."""
 
+import functools
 import os
 import sys
+import urllib.parse
 from typing import Any
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.cluster import rpc
-from yarn_bootstrap.cluster.application import Application, SkeinContainers, SkeinStore, own_host
+from yarn_bootstrap.cluster.application import Application, SkeinContainers, SkeinStore, own_host, role_of
 from yarn_bootstrap.cluster.desk import Desk
 from yarn_bootstrap.cluster.messages import EVALUATOR, PS, WORKER
 from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.cluster.supervisor import Supervisor
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.launch import display, paths
+from yarn_bootstrap.launch import display, names, paths, provenance
+from yarn_bootstrap.launch.oversight import Oversight
 from yarn_bootstrap.launch.request import RUNS_FOLDER, Request, check_job
+from yarn_bootstrap.storage import hadoop_conf, hadoop_user
 
 CHECKPOINTS_LINE = "\n  checkpoints: "  # in the diagnostics, where a client that saw nothing else can find the record
 _FINAL_STATUS = {"succeeded": "SUCCEEDED", "failed": "FAILED", "stopped": "KILLED"}
@@ -26,12 +30,15 @@ def supervise(job: str, args: list[str], **settings: Any) -> int:
     app = Application.from_current()
     containers = SkeinContainers(app)
     for name, service in containers.spec.services.items():
-        if name.partition(".")[0] in containers.counts and (service.max_restarts or not service.allow_failures):
+        if role_of(name) in containers.counts and (service.max_restarts or not service.allow_failures):
             raise UsageError(f"the service {name} needs `allow_failures: true` and no `max_restarts`: we restart it")
     counts = containers.counts
     request = Request(
         job, args, containers.spec.name, counts[WORKER], counts[PS], evaluator=counts[EVALUATOR] > 0, **settings
     )
+    claim = names.Claim(os.environ[names.VARIABLE]) if names.VARIABLE in os.environ else None
+    if claim and not claim.decide(app.id):
+        raise UsageError(f"a later submission has taken the name {request.name}, so this one does not train")
     check_job(job)
     paths.check_data(args, on_cluster=True)
 
@@ -42,10 +49,16 @@ def supervise(job: str, args: list[str], **settings: Any) -> int:
     hint = f"\n  Does that node have {sys.executable}? See: yarn logs -applicationId {app.id}"
     policy = request.policy(sizes=containers.sizes, start_hint=hint)
     supervisor = Supervisor(briefing, request.title, policy, SkeinStore(app), containers, desk)
-    with display.Display() as log:
+    supervisor.provenance.known = provenance.of_master(request)
+    with display.Display() as log, Oversight(supervisor, request, functools.partial(_proxied, app)) as oversight:
 
         def watch(status: Status) -> None:
+            nonlocal claim
+            if claim and status["ckp_dir"]:
+                claim.point_at(app.id, status["ckp_dir"])
+                claim = None
             log.show(status)
+            oversight.watch(status)
             app.set_progress(status["fraction"] or 0)
 
         status = supervisor.run(paths.path_flag(args, "ckp_dir", on_cluster=True), watch)
@@ -53,6 +66,16 @@ def supervise(job: str, args: list[str], **settings: Any) -> int:
     supervisor.dismiss_all(status)
     end_application(app, status)
     return status["exit_code"]
+
+
+def _proxied(app: Application, name: str, url: str) -> str:
+    """Link to a page from the application's own, and return its address behind the ResourceManager."""
+    is_board = name == "tensorboard"
+    address = app.ui.add_page(name, url, "TensorBoard" if is_board else "Run").address
+    # YARN's proxy passes on no POST, which TensorBoard then does without. With no Kerberos, a name is enough.
+    query = {"tensorboardColab": "true"} if is_board else {}
+    query |= {} if hadoop_user.is_secure(settings := hadoop_conf.load()) else {"user.name": hadoop_user.user(settings)}
+    return f"{address}?{urllib.parse.urlencode(query)}".rstrip("?")
 
 
 def end_application(app: Application, status: Status) -> None:

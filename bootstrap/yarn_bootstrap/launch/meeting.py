@@ -1,12 +1,13 @@
 """How a job that was started directly finds its peers: through Skein, through given addresses, or not at all."""
 
+import ipaddress
 import json
 import os
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from yarn_bootstrap.cluster import messages, rpc
+from yarn_bootstrap.cluster import addresses, messages, rpc
 from yarn_bootstrap.cluster.desk import Desk
 from yarn_bootstrap.cluster.messages import PS, SERVER_ROLES, WORKER, Container, Limits
 from yarn_bootstrap.cluster.status import Status
@@ -115,10 +116,11 @@ def _at_addresses(hosts: Hosts, role: str, index: int) -> Meeting:
     first = PS if hosts[PS] else WORKER
     host, _, port = hosts[role][index].rpartition(":")
     if (role, index) == (first, 0):
-        meeting = _host_store(role, host, {name: len(addresses) for name, addresses in hosts.items()}, "[::]:0")
+        meeting = _host_store(role, host, {name: len(tasks) for name, tasks in hosts.items()}, "[::]:0")
         assert meeting.lead
         directions = [hosts, meeting.lead.address, meeting.secret]
-        meeting.berth = Berth(int(port), vacate=rpc.Server(f"[::]:{port}", {"where": lambda: directions}).close)
+        desk = rpc.Server(f"[::]:{port}", {"where": lambda: directions}, admits=_among(hosts))  # it gives the secret
+        meeting.berth = Berth(int(port), vacate=desk.close)
         return meeting
     client = rpc.Client(hosts[first][0], f"{first} 0, which must start too and not yet be training,")
     known, address, secret = client.call("where", seconds=Limits().allocation_timeout, patient=True)
@@ -129,6 +131,14 @@ def _at_addresses(hosts: Hosts, role: str, index: int) -> Meeting:
     if not store.claim(f"{messages.SLOT_PREFIX}{role}/{index}", container):
         raise UsageError(f"another process is already {role} {index}")
     return Meeting(store, container, role, index, host, secret, None, Berth(int(port)))
+
+
+def _among(hosts: Hosts) -> Callable[[str], bool] | None:
+    if (networks := addresses.allowed()) is None:
+        return None
+    names = {address.rpartition(":")[0] for tasks in hosts.values() for address in tasks}
+    networks += [ipaddress.ip_network(address) for name in names for address in addresses.resolve(name)]
+    return lambda caller: addresses.is_within(caller, networks)
 
 
 class _Reporting:

@@ -20,6 +20,8 @@ class Entry:
     python: str = ""  # what its containers run
     state: str = "pending"  # as last seen
     started: float = field(default_factory=time.time)
+    holds_name: bool = False  # on HDFS, where a run from another machine may have followed it
+    submitted_here: bool = True  # and so with this account's Skein certificate
 
     @property
     def on_yarn(self) -> bool:

@@ -2,18 +2,21 @@
 
 import importlib.machinery
 import importlib.util
+import os
 import pkgutil
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yarn_jobs
+from yarn_bootstrap.cluster import addresses, gpus
 from yarn_bootstrap.cluster.messages import EVALUATOR, PS, WORKER, Briefing, Limits
 from yarn_bootstrap.cluster.policy import Policy
 from yarn_bootstrap.errors import JobError, UsageError
+from yarn_bootstrap.storage.hadoop_user import CLIENT
 
 MAX_TASKS = 2000  # their reports are read in one reply, which Skein limits to 4 MiB
 MAX_ARGUMENT_BYTES = 64 << 10
@@ -32,6 +35,11 @@ class Request:
     evaluator: bool = False
     plain: bool = False
     chief: bool = False  # one of the `workers` is the chief of a plain job
+    gpus: int = 0  # for each worker
+    tensorboard: bool = False
+    logdir: str = ""  # what TensorBoard shows, if not the checkpoint directory
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    allow_hosts: str = ""
 
     def __post_init__(self) -> None:
         if self.workers < 1 or self.ps < 0 or self.workers + self.ps > MAX_TASKS:
@@ -48,6 +56,20 @@ class Request:
             raise UsageError("a --plain job has a fixed set of tasks, and takes neither --evaluator nor --min-workers")
         if len(self.name) > 200 or not self.name.isprintable():
             raise UsageError("--name is at most 200 printable characters")
+        if self.logdir and not self.tensorboard:
+            raise UsageError("--logdir needs --tensorboard")
+        for name, value in self.variables.items():
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
+                raise UsageError("--set-env takes NAME=VALUE or NAME, with only letters, digits and _ in a name")
+        if sum(len(value.encode(errors="replace")) for value in self.variables.values()) > MAX_ARGUMENT_BYTES:
+            raise UsageError(f"the values of --set-env are over {MAX_ARGUMENT_BYTES >> 10} KiB. Put them in a file.")
+        addresses.allowed(self.allow_hosts)
+
+    @property
+    def task_variables(self) -> dict[str, str]:
+        """The user's, and those by which our own settings reach a task."""
+        ours = {gpus.VARIABLE: self.gpus, addresses.VARIABLE: self.allow_hosts, CLIENT: os.environ.get(CLIENT)}
+        return {name: str(value) for name, value in ours.items() if value} | dict(self.variables)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -90,9 +112,13 @@ def resolve_job(job: str) -> str:
     return job
 
 
+def find_job(job: str, paths: Sequence[str] = ()) -> Path | None:
+    return Path(job) if job.endswith(".py") else _find_module(job, [*paths, *sys.path])
+
+
 def check_job(job: str, paths: Sequence[str] = (), may_be_absent: bool = False) -> None:
     """Refuse a job that is missing or does not compile. Modules are sought in `paths` too, and none is imported."""
-    file = Path(job) if job.endswith(".py") else _find_module(job, [*paths, *sys.path])
+    file = find_job(job, paths)
     if file is None:
         if may_be_absent:
             return

@@ -9,7 +9,8 @@ from yarn_bootstrap.cluster import messages, record, rpc
 from yarn_bootstrap.cluster.status import Status, blank
 from yarn_bootstrap.cluster.store import RemoteStore, Store
 from yarn_bootstrap.errors import STOPPED_EXIT_CODE, BootstrapError, ClusterError, UsageError
-from yarn_bootstrap.launch import registry
+from yarn_bootstrap.launch import names, registry
+from yarn_bootstrap.storage import hadoop_conf, uris
 
 if TYPE_CHECKING:
     from yarn_bootstrap.launch.driver import Driver
@@ -17,14 +18,35 @@ if TYPE_CHECKING:
 ENDING_SECONDS = 90  # for YARN to finish an application whose record says that it is over
 
 
+class Forgotten(UsageError):
+    """YARN does not know the application, or no longer."""
+
+
+def entry_of(run_id: str, name: str = "", ckp_dir: str | None = None) -> registry.Entry:
+    """Of an application that may have been submitted from elsewhere."""
+    known = next((entry for entry in registry.entries() if entry.id == run_id), None)
+    entry = known or registry.Entry(run_id, name, holds_name=bool(name), submitted_here=False)
+    entry.ckp_dir = entry.ckp_dir or ckp_dir
+    return entry
+
+
+def _holder_of(name: str) -> registry.Entry | None:
+    claim = names.newest(name) if hadoop_conf.default_fs().startswith(uris.HADOOP_SCHEMES) else None
+    held = claim and claim.run()
+    return entry_of(held["id"], name, held["ckp_dir"]) if held and held["id"] else None
+
+
 def find(run: str) -> "Run":
     """By id, by name (the newest), or by checkpoint directory."""
     entry = next((entry for entry in registry.entries() if run in (entry.id, entry.name)), None)
     if entry is None and re.fullmatch(r"application_\d+_\d+", run):
-        entry = registry.Entry(run)
+        entry = entry_of(run)
     if entry is None and run and (found := record.find(storage.qualify(run, on_cluster=False))):
         address = "" if found["id"].startswith("application_") else found["supervisor"]["address"]
         entry = registry.Entry(found["id"], found["name"], address, storage.qualify(run, on_cluster=False))
+        entry.submitted_here = not entry.on_yarn
+    if entry is None or (entry.holds_name and run == entry.name):
+        entry = _holder_of(run) or entry
     if entry is None:
         raise UsageError(
             f"no run has the id, name or checkpoint directory {run!r}. To list them: yarn-bootstrap status"
@@ -87,23 +109,23 @@ class Run:
             return False
         return store is not None
 
-    def ask_to_stop(self) -> None:
+    def ask_to_stop(self, why: str = "") -> None:
         """Call it until the run is over: a new application master has forgotten earlier requests."""
-        if self.request(messages.STOP_KEY, True):
+        if self.request(messages.STOP_KEY, why or True):
             return
         if not self.entry.on_yarn:
             if self.status()["state"] in record.LIVE_STATES:
                 raise UsageError(f"{self.entry.id} was not started by `run` on this machine. Send a task SIGTERM.")
-        elif self.status()["state"] == "pending" and not self.request(messages.STOP_KEY, True):
+        elif self.status()["state"] == "pending" and not self.request(messages.STOP_KEY, why or True):
             self.kill()  # it has no master yet, and nothing to save
 
     def kill(self) -> None:
-        self._yarn().kill_application(self.entry.id)
+        self._started_driver().kill(self.entry.id)
 
     def await_yarn(self) -> None:
         """YARN retries an application that did not succeed, and that attempt only repeats the verdict."""
         deadline = time.monotonic() + ENDING_SECONDS
-        while str(self._yarn().application_report(self.entry.id).final_status) == "UNDEFINED":
+        while self._driver and str(self._report().final_status) == "UNDEFINED":
             if time.monotonic() > deadline:
                 return self.kill()
             time.sleep(0.25)
@@ -114,7 +136,7 @@ class Run:
             if self.entry.on_yarn:
                 from yarn_bootstrap.cluster.application import Application, SkeinStore
 
-                self._connected = address, SkeinStore(Application(address, self.entry.id))
+                self._connected = address, SkeinStore(Application(address, self.entry.id, self._security()))
             else:
                 self._connected = address, RemoteStore(address)
         return self._connected[1] if address and self._connected else None
@@ -124,20 +146,40 @@ class Run:
         try:
             store = self._store()
             status = store and (store.get(messages.STATUS_KEY) or self._last)
+            status = status and blank(None) | status  # its master may be of an earlier release
         except rpc.Unreachable:
             return None
         return status if status and status["id"] == self.entry.id else None
 
-    def _yarn(self) -> Any:
+    def _security(self) -> Any:
+        """Skein keeps a live application's certificate in its owner's home on HDFS. None stands for our own."""
+        import skein
+
+        if self.entry.submitted_here:
+            return None
+        stem = storage.qualify(f".skein/{self.entry.id}/.skein", on_cluster=True)
+        try:
+            return skein.Security(None, None, storage.read_bytes(f"{stem}.crt"), storage.read_bytes(f"{stem}.pem"))
+        except FileNotFoundError:
+            return None  # it is over, or another user's
+
+    def _started_driver(self) -> "Driver":
         from yarn_bootstrap.launch.driver import Driver
 
         self._driver = self._driver or Driver()
-        return self._driver.client
+        return self._driver
+
+    def _report(self) -> Any:
+        client = self._started_driver().client
+        try:
+            return client.application_report(self.entry.id)
+        except UsageError as error:
+            raise Forgotten(f"YARN does not know {self.entry.id}, or no longer: {error}") from error
 
     def _ask_yarn(self) -> Status:
         from yarn_bootstrap.launch import master, spec
 
-        report = self._yarn().application_report(self.entry.id)
+        report = self._report()
         self._last["name"] = report.name
         final, text = str(report.final_status), report.diagnostics.strip()
         if final == "UNDEFINED":
@@ -153,16 +195,11 @@ class Run:
         if final == "KILLED":
             return self._ended("stopped", STOPPED_EXIT_CODE, None)
         python = self.entry.python or "the Python that its script names"
-        if f"exit code {spec.NO_PYTHON}," in text:
-            return self._ended("failed", UsageError.exit_code, f"{report.host} has no {python}. Check --env.")
-        if f"exit code {spec.NO_PACKAGE}," in text:
-            cause = f"{python} on {report.host} cannot import yarn_bootstrap. Install it there, or leave out --env."
+        if cause := spec.explain_exit(text, report.host, python):
             return self._ended("failed", UsageError.exit_code, cause)
         by_yarn = re.match(r"Application |Failure in |Unexpected error", text)
         code = ClusterError.exit_code if by_yarn else BootstrapError.exit_code
-        return self._ended(
-            "failed", code, f"{text}\n  See: yarn logs -applicationId {self.entry.id}" if by_yarn else text
-        )
+        return self._ended("failed", code, f"{text}\n  See: yarn-bootstrap logs {self.entry.id}" if by_yarn else text)
 
     def _ended(self, state: str, exit_code: int, error: str | None) -> Status:
         """The last status that we know, of a run that could not record its own end."""

@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable, Sequence
 
 from yarn_bootstrap import job_flags, storage
-from yarn_bootstrap.cluster import agent, failure, link, rpc
+from yarn_bootstrap.cluster import agent, failure, gpus, link, rpc
 from yarn_bootstrap.cluster.messages import Orders, Phase, Report
 from yarn_bootstrap.cluster.supervisor import Supervisor
 from yarn_bootstrap.cluster.tasks import OwnTask
 from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, BootstrapError, ClusterError
-from yarn_bootstrap.launch import display
+from yarn_bootstrap.launch import display, provenance
 from yarn_bootstrap.launch.meeting import Berth, Lead, Meeting, meet
+from yarn_bootstrap.launch.oversight import follow_tokens
 from yarn_bootstrap.launch.request import RUNS_FOLDER, Request
 
 LINGER_SECONDS = 3 * agent.BEAT_SECONDS  # for the others to read how it ended, before the lead's store goes
@@ -61,6 +62,8 @@ class _Standalone:
         watcher = threading.Thread(target=self._watch, args=(task, 3 * briefing.heartbeat_timeout), daemon=True)
         watcher.start()
         try:
+            if not meeting.berth.alone:
+                gpus.choose(own.role, f"{own.role} {own.index} on {own.host}", own.note)
             take_part(own, meeting.berth)
         except KeyboardInterrupt:
             self._interrupted = True
@@ -86,6 +89,8 @@ class _Standalone:
             briefing = request.briefing(lead.run_id, ckp_dir, on_cluster, lead.address)
             policy = request.policy(recover=False)
             supervisor = Supervisor(briefing, request.title, policy, self._meeting.store, lead.containers, lead.desk)
+            supervisor.provenance.known = provenance.of_this_process(request.workers, request.ps, on_cluster)
+            follow_tokens(supervisor, request)
             with display.Display() as progress:
                 status = supervisor.run(None, lambda now: progress.show(now) if now["state"] != "pending" else None)
                 progress.show(status)

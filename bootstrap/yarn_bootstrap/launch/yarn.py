@@ -1,8 +1,7 @@
-"""Sends a run to YARN, and follows it."""
+"""Sends a run to YARN."""
 
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,31 +9,33 @@ import skein
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.cluster import record
-from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.errors import ClusterError, UsageError
-from yarn_bootstrap.launch import paths, registry, spec
+from yarn_bootstrap.launch import board, checks, paths, provenance, registry, spec
+from yarn_bootstrap.launch.checks import CACHE_FOLDER
 from yarn_bootstrap.launch.code import local_paths, prepare_code
-from yarn_bootstrap.launch.display import Display
 from yarn_bootstrap.launch.driver import Driver
 from yarn_bootstrap.launch.environment import prepare_environment
-from yarn_bootstrap.launch.interrupts import Interrupts
+from yarn_bootstrap.launch.following import follow
 from yarn_bootstrap.launch.local import require_tensorflow
 from yarn_bootstrap.launch.request import Request, check_job
 from yarn_bootstrap.launch.runs import Run
 
-CACHE_FOLDER = ".yarn-bootstrap/cache"  # in the user's home on the default file system
-POLL_SECONDS = 0.5
-OUTAGE_SECONDS = 600  # that a follower sits through, when neither the run nor its record nor YARN answers
+__all__ = ["check", "check_directory", "check_nodes", "follow", "prepare", "send"]
 
 
-def check(request: Request, code: Sequence[str], env: str | None) -> None:
-    """Refuse what is sure to fail, before anything is uploaded."""
+def check(request: Request, code: Sequence[str], env: str | None) -> dict[str, int]:
+    """Refuse what is sure to fail, before anything is uploaded. Returns the sizes of the input files."""
     with tempfile.TemporaryDirectory() as scratch:
         # Whether another environment has a module, only the master can tell.
         check_job(request.job, local_paths(code, Path(scratch)), may_be_absent=bool(env))
     if not env:
         require_tensorflow()
-    paths.check_data(request.args, on_cluster=True)
+    if not env and request.tensorboard:
+        board.require()
+    return paths.check_data(request.args, on_cluster=True)
+
+
+def check_directory(request: Request) -> None:
     if ckp_dir := paths.path_flag(request.args, "ckp_dir", on_cluster=True):
         record.refuse_if_live(ckp_dir, record.find(ckp_dir))
 
@@ -49,70 +50,39 @@ def prepare(
     job_file = Path(request.job) if request.job.endswith(".py") else None
     code_uri = prepare_code(job_file, code, True, cache, dry_run)
     environment = prepare_environment(env, cache, dry_run)
-    return spec.build(request, placement, environment, code_uri), environment.python
+    made_of = provenance.of_request(request, code, on_cluster=True)
+    made_of["archives"] = {"code": code_uri, "environment": environment.archive}
+    return spec.build(request, placement, environment, code_uri, made_of), environment.python
 
 
 def check_nodes(driver: Driver, application: skein.ApplicationSpec) -> None:
     """YARN accepts a request that no node can meet, and fails it only later."""
-    nodes = driver.client.get_nodes(["RUNNING"])
-    for name, service in application.services.items():
-        wanted = service.resources
-        fits = [n.total_resources.memory >= wanted.memory and n.total_resources.vcores >= wanted.vcores for n in nodes]
-        if service.instances and nodes and not any(fits):
-            raise UsageError(f"no node has the {wanted.memory} MiB and {wanted.vcores} cores that a {name} asks for")
+    every = driver.client.get_nodes(["RUNNING"])
+    for name, service in application.services.items() if every else ():
+        wanted, label = service.resources, service.node_label
+        nodes = [node.total_resources for node in every if not label or label in node.labels]
+        labelled = f" with the label {label}" if label else ""
+        if not nodes:
+            known = ", ".join(sorted({each for node in every for each in node.labels})) or "none"
+            raise UsageError(f"there is no running node{labelled}. The labels here are: {known}")
+        if service.instances and not any(n.memory >= wanted.memory and n.vcores >= wanted.vcores for n in nodes):
+            size = f"{wanted.memory} MiB and {wanted.vcores} cores"
+            raise UsageError(f"no node{labelled} has the {size} that a {name} asks for")
+        if wanted.gpus > max(node.gpus for node in nodes):
+            raise UsageError(
+                f"no node{labelled} has {wanted.gpus} of yarn.io/gpu, as --gpus asks.\n"
+                "  If the cluster has GPUs, its resource-types.xml must be in this machine's HADOOP_CONF_DIR too."
+            )
 
 
 def send(driver: Driver, application: skein.ApplicationSpec, python: str) -> Run:
-    entry = registry.Entry(driver.client.submit(application), application.name, python=python)
+    try:
+        app_id = driver.client.submit(application)
+    except ClusterError as error:
+        if "queue" in str(error).lower():
+            checks.queue(driver.client, application.queue)  # only now, since a scheduler may make or map a queue
+        raise
+    entry = registry.Entry(app_id, application.name, python=python)
     print(f"{entry.name} is submitted as {entry.id}", file=sys.stderr)
     entry.save()
     return Run(entry, driver)
-
-
-def follow(run: Run, interrupts: Interrupts, allocation_timeout: float, detach: bool = False) -> Status:
-    """Block until the run is over. One interrupt stops it with a checkpoint, and a second kills it.
-
-    With `detach`, return as soon as its master answers, so that later commands know where that is.
-    """
-    try:
-        return _follow(run, interrupts, allocation_timeout, detach)
-    except Exception:
-        if run.entry.state in record.LIVE_STATES:
-            print(f"{run.entry.id} may still run. To end it: yarn-bootstrap stop {run.entry.id}", file=sys.stderr)
-        raise
-
-
-def _follow(run: Run, interrupts: Interrupts, allocation_timeout: float, detach: bool) -> Status:
-    began = answered_at = time.monotonic()
-    with Display() as display:
-        while True:
-            try:
-                if interrupts.count > 1:
-                    display.say_once(f"killing {run.entry.id}")
-                    run.kill()
-                elif interrupts.count:
-                    display.say_once(f"stopping {run.entry.id}, with a checkpoint; Ctrl-C again kills it at once")
-                    run.ask_to_stop()
-                status = run.status()
-                answered_at = time.monotonic()
-            except ClusterError as error:
-                if interrupts.count > 1 or time.monotonic() - answered_at > OUTAGE_SECONDS:
-                    raise
-                display.say_once(f"{error}; trying again")
-                time.sleep(POLL_SECONDS)
-                continue
-            display.show(status)
-            if status["state"] not in record.LIVE_STATES:
-                break
-            if detach and not interrupts.count and (run.entry.address or time.monotonic() - began > 30):
-                return status
-            if not (status["wanted"] or run.entry.address) and time.monotonic() - began > allocation_timeout:
-                run.kill()
-                run.entry.update(state="failed")
-                raise ClusterError(
-                    f"YARN did not start the master of {run.entry.id} in {allocation_timeout:g} s"
-                    " (--allocation-timeout), so it was withdrawn. The queue may be full."
-                )
-            time.sleep(POLL_SECONDS)
-    run.await_yarn()
-    return status

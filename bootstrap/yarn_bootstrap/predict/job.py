@@ -11,7 +11,8 @@ from absl import flags
 
 from yarn_bootstrap import FLAGS, YarnBootstrap
 from yarn_bootstrap.cluster import link
-from yarn_bootstrap.data.listing import find_files
+from yarn_bootstrap.cluster.messages import INPUTS_PREFIX
+from yarn_bootstrap.data.listing import sizes_of
 from yarn_bootstrap.data.splits import Plan, Split, make_plan
 from yarn_bootstrap.predict.destination import Destination
 from yarn_bootstrap.predict.order import Order
@@ -48,7 +49,9 @@ class Predict(YarnBootstrap):
 def _agreed_plan(own: link.Link, order: Order) -> Plan:
     """The first worker to list the files fixes them for the rest of the run."""
     if not (agreed := own.ask("agree_on_files", "predict", None)):
-        offer = base64.b64encode(make_plan(find_files(order.data)).to_bytes()).decode()
+        files = order.files()
+        own.ask("agree_on_files", INPUTS_PREFIX + "predict", sizes_of(files))
+        offer = base64.b64encode(make_plan(files).to_bytes()).decode()
         agreed = own.ask("agree_on_files", "predict", [offer])
     return Plan.from_bytes(base64.b64decode(agreed[0]))
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.data.blocks import ReadOptions
+from yarn_bootstrap.data.listing import DataFile, find_files
+from yarn_bootstrap.data.selection import Selection
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.training import versions
 
@@ -26,6 +28,11 @@ class Order:
     skip_bad: bool = False
     overwrite: bool = False
     options: ReadOptions = field(default_factory=ReadOptions)
+    where: list[str] = field(default_factory=list)
+    require_success: bool = False
+
+    def files(self) -> list[DataFile]:
+        return list(find_files(self.data, Selection.parse(self.where, self.require_success)))
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -136,7 +136,7 @@ def append(uri: str, data: bytes) -> None:
         try:
             with _naming(uri):
                 if deadline:
-                    filesystem.handler.recover(path)
+                    release(uri)
                 if (entry := stat(uri)) is None:
                     raise error(errno.ENOENT, uri)
                 landed = 0 if start is None else entry.size - start
@@ -151,6 +151,13 @@ def append(uri: str, data: bytes) -> None:
             deadline = deadline or Deadline()
             if not (tries_left and deadline.pause()):
                 raise StorageUnavailable(f"cannot append to {uri}: {failure}") from None
+
+
+def release(uri: str) -> None:
+    """Close an HDFS file whose writer has died, so that all of it can be read."""
+    filesystem, path = resolve(uri)
+    with _naming(uri):
+        filesystem.handler.recover(path)
 
 
 def makedirs(uri: str) -> None:

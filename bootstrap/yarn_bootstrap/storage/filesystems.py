@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.storage import uris
+from yarn_bootstrap.storage import hadoop_user, uris
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
 # Keyed by process: a client's threads do not survive a fork. The parent's entries stay, as dropping one would wait
 # for those threads.
-_cache: dict[tuple[int, str, str, str | None], tuple[FileSystem, str]] = {}
+_cache: dict[tuple[int, str, str, object], tuple[FileSystem, str]] = {}
 
 
 def resolve(uri: str) -> tuple[FileSystem, str]:
@@ -30,7 +30,7 @@ def resolve(uri: str) -> tuple[FileSystem, str]:
         return pyarrow.fs.LocalFileSystem(), _in_package(uri, authority, path)
     if scheme in ("", "file"):
         return pyarrow.fs.LocalFileSystem(), str(Path(uris.local_path(uri)).absolute())
-    key = (os.getpid(), scheme, authority, os.environ.get("HADOOP_CONF_DIR"))
+    key = (os.getpid(), scheme, authority, hadoop_user.identity())
     filesystem, root = _cache.get(key) or _cache.setdefault(key, _create(uri, scheme, authority))
     return filesystem, uris.normalize(path) if scheme in uris.HADOOP_SCHEMES else (root + path).rstrip("/")
 

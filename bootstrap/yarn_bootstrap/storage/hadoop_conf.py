@@ -51,6 +51,23 @@ def default_fs() -> str:
     return value if "/" in value else f"hdfs://{value}"  # Hadoop still accepts a bare host:port
 
 
+def umask(settings: dict[str, str]) -> int:
+    """Hadoop takes it in octal, or as the permissions to leave, like u=rwx,g=rx,o=."""
+    text = settings.get("fs.permissions.umask-mode", "022").replace(" ", "")
+    if re.fullmatch(r"[0-7]{1,4}", text):
+        return int(text, 8) & 0o777
+    if not re.fullmatch(r"([ugoa]*[=+-][rwx]*,?)+", text):
+        raise UsageError(f"fs.permissions.umask-mode is {text!r} {origin()}, and not like 027 or u=rwx,g=rx,o=")
+    allowed = 0
+    for who, sign, what in re.findall(r"([ugoa]*)([=+-])([rwx]*)", text):
+        places = sum(
+            place for letter, place in zip("ugo", (64, 8, 1), strict=True) if letter in who or who in ("", "a")
+        )
+        bits = places * sum(bit for letter, bit in zip("rwx", (4, 2, 1), strict=True) if letter in what)
+        allowed = allowed & ~{"=": 7 * places, "-": bits, "+": 0}[sign] | (0 if sign == "-" else bits)
+    return 0o777 & ~allowed
+
+
 def _parse(path: Path) -> ElementTree.Element:
     try:
         text = path.read_bytes()

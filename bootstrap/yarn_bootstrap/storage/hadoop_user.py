@@ -4,9 +4,13 @@ import ctypes
 import os
 import pwd
 import re
+from pathlib import Path
 
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.storage import hadoop_conf
+from yarn_bootstrap.storage import hadoop_conf, tokens
+
+KEYTAB, PRINCIPAL, PROXY_USER = "YARN_BOOTSTRAP_KEYTAB", "YARN_BOOTSTRAP_PRINCIPAL", "HADOOP_PROXY_USER"
+CLIENT = "YARN_BOOTSTRAP_HDFS_CLIENT"
 
 
 def is_secure(settings: dict[str, str]) -> bool:
@@ -18,7 +22,8 @@ def user(settings: dict[str, str]) -> str:
     # A container may run under the NodeManager's account, and has no ticket. YARN sets USER to the submitter.
     submitter = os.environ.get("USER") if "CONTAINER_ID" in os.environ else None
     if is_secure(settings):  # Hadoop ignores HADOOP_USER_NAME under Kerberos
-        known = submitter or os.environ.get("HADOOP_PROXY_USER") or re.split("[/@]", _principal())[0]
+        holder = next((token.owner for token in tokens.current() if token.kind == tokens.HDFS), "")
+        known = os.environ.get(PROXY_USER) or submitter or re.split("[/@]", holder or principal())[0]
     else:
         known = os.environ.get("HADOOP_USER_NAME") or submitter or ""
     try:
@@ -32,25 +37,48 @@ def home() -> str:
     return f"{settings.get('dfs.user.home.dir.prefix', '/user').rstrip('/')}/{user(settings)}"
 
 
-def _principal() -> str:
-    """The owner of the Kerberos ticket cache, or "" if there is none. The first call to HDFS then says so."""
+def keytab_login() -> tuple[str, str] | None:
+    """The keytab and the principal, if they are given."""
+    keytab, name = os.environ.get(KEYTAB), os.environ.get(PRINCIPAL)
+    if bool(keytab) != bool(name):
+        raise UsageError(f"--keytab and --principal ({KEYTAB} and {PRINCIPAL}) go together")
+    if keytab and not (Path(keytab).is_file() and os.access(keytab, os.R_OK)):
+        raise UsageError(f"--keytab: there is no readable file {keytab}")
+    return (keytab, name) if keytab and name else None
+
+
+def proxy_user() -> str:
+    """The user for whom a Kerberos principal acts, or ""."""
+    return os.environ.get(PROXY_USER, "") if is_secure(hadoop_conf.load()) else ""
+
+
+def identity() -> tuple[str | None, ...]:
+    """All that decides as whom, and by which client, a connection is made."""
+    names = ("HADOOP_CONF_DIR", "HADOOP_USER_NAME", KEYTAB, PRINCIPAL, PROXY_USER, tokens.VARIABLE, CLIENT)
+    return tuple(map(os.environ.get, names))
+
+
+def principal() -> str:
+    """That of the keytab, or the owner of the ticket cache, or "" if there is none. A call to HDFS then says so."""
+    if login := keytab_login():
+        return login[1]
     try:
         krb5 = ctypes.CDLL("libkrb5.so.3")
     except OSError:
         return ""
-    context, cache, principal, text = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_char_p()
+    context, cache, owner, text = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_char_p()
     if krb5.krb5_init_context(ctypes.byref(context)):
         return ""
     try:
         failed = (
             krb5.krb5_cc_default(context, ctypes.byref(cache))
-            or krb5.krb5_cc_get_principal(context, cache, ctypes.byref(principal))
-            or krb5.krb5_unparse_name(context, principal, ctypes.byref(text))
+            or krb5.krb5_cc_get_principal(context, cache, ctypes.byref(owner))
+            or krb5.krb5_unparse_name(context, owner, ctypes.byref(text))
         )
         return "" if failed else (text.value or b"").decode()
     finally:
         krb5.krb5_free_unparsed_name(context, text)
-        krb5.krb5_free_principal(context, principal)
+        krb5.krb5_free_principal(context, owner)
         if cache:
             krb5.krb5_cc_close(context, cache)
         krb5.krb5_free_context(context)

@@ -46,7 +46,7 @@ class HdfsHandler(FileSystemHandler):
         return found
 
     def create_dir(self, path: str, recursive: bool) -> None:
-        self._client.call(path, lambda native: native.mkdirs(path, 0o755, recursive))
+        self._client.call(path, lambda native: native.mkdirs(path, 0o777 & ~self._client.umask, recursive))
 
     def delete_file(self, path: str) -> None:
         self.delete(path, recursive=False)

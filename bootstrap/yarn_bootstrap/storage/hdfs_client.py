@@ -10,7 +10,7 @@ from typing import TypeVar
 import hdfs_native
 
 from yarn_bootstrap.errors import StorageUnavailable
-from yarn_bootstrap.storage import hadoop_conf, hadoop_user, hdfs_errors, uris
+from yarn_bootstrap.storage import hadoop_conf, hadoop_user, hdfs_errors, tokens, uris
 from yarn_bootstrap.storage.patience import VARIABLE, Deadline, NoAnswer, result, start, timeout
 
 T = TypeVar("T")
@@ -24,6 +24,8 @@ class Client:
         self.root = f"{scheme}://{authority}"
         self._scheme, self._authority = scheme, authority
         self._settings = hadoop_conf.load()
+        self._login = hadoop_user.keytab_login()
+        self.umask = hadoop_conf.umask(self._settings)
         self._native: dict[int, hdfs_native.Client] = {}  # by process, since its threads do not survive a fork
         self._silences = 0
         self.closing: set[Future[None]] = set()  # calls to close that outlive their files
@@ -58,10 +60,14 @@ class Client:
 
     def connected(self) -> hdfs_native.Client:
         if not (native := self._native.get(os.getpid())):
-            url, settings = self._address()
-            # The client's own reader of site files knows no variables or includes, so it is given none to read.
-            native = self._native.setdefault(os.getpid(), hdfs_native.Client(url, settings, config_dir=os.devnull))
+            native = self._native.setdefault(os.getpid(), self._connect())
         return native
+
+    def _connect(self) -> hdfs_native.Client:
+        url, settings = self._address()
+        keytab, principal = self._login or (None, None)
+        # The client's own reader of site files knows no variables or includes, so it is given none to read.
+        return hdfs_native.Client(url, settings, os.devnull, kerberos_principal=principal, kerberos_keytab=keytab)
 
     def _attempt(self, action: Callable[[hdfs_native.Client], T]) -> T:
         try:
@@ -102,7 +108,7 @@ class Client:
             settings[key] = ",".join(names[first:] + names[:first])
             return self.root, settings
         host, port = self._host_and_port()
-        has_tokens = hadoop_user.is_secure(settings) and "HADOOP_TOKEN_FILE_LOCATION" in os.environ
+        has_tokens = hadoop_user.is_secure(settings) and tokens.VARIABLE in os.environ
         if has_tokens and settings.get("hadoop.security.token.service.use_ip", "true") == "true":
             host = socket.gethostbyname(host)  # the client finds a token only under the exact name it was given
         return f"hdfs://{host}:{port}", settings

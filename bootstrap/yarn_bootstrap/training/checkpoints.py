@@ -1,9 +1,5 @@
-"""Checkpoints that are whole or absent: stock TensorFlow files, and a commit marker that is written last.
+"""Checkpoints that are whole or absent: stock TensorFlow files, and a commit marker that is written last."""
 
-The marker, `model.ckpt-STEP.commit`, is JSON with the format's version, each file's size and the data position.
-"""
-
-import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +7,13 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.errors import BootstrapError, DataError, JobError
+from yarn_bootstrap.cluster import failure
+from yarn_bootstrap.errors import DataError, JobError
+from yarn_bootstrap.storage import documents
+from yarn_bootstrap.training import markers
+from yarn_bootstrap.training.markers import VERSION
 
-VERSION = 1
 WRITE_ATTEMPTS = 2  # the storage layer has already been patient with each of them
-_NAME = re.compile(r"model\.ckpt-(\d+)(\.commit|\.damaged|\.index|\.data-\d+-of-\d+|_temp)")
 
 Position = dict[str, Any]
 
@@ -29,36 +27,15 @@ class Checkpoints:
         self._folder, self._saver, self._keep, self._fence, self._warn = folder, saver, keep, fence, warn
 
     def _prefix(self, step: int) -> str:
-        return storage.join(self._folder, f"model.ckpt-{step}")
-
-    def _list(self) -> dict[int, dict[str, int]]:
-        """Sizes by step and suffix."""
-        found: dict[int, dict[str, int]] = {}
-        for entry in storage.listdir(self._folder):
-            if match := _NAME.fullmatch(storage.name(entry.uri)):
-                found.setdefault(int(match[1]), {})[match[2]] = entry.size
-        return dict(sorted(found.items()))
-
-    def _marker(self, step: int) -> dict[str, Any]:
-        uri = self._prefix(step) + ".commit"
-        try:
-            marker = json.loads(storage.read_bytes(uri))
-            version = marker["version"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise DataError(f"its commit marker cannot be read: {error}") from error
-        if version > VERSION:
-            raise BootstrapError(f"{uri} was written by a newer yarn-bootstrap (format {version}). Upgrade this one.")
-        return marker
+        return markers.prefix_of(self._folder, step)
 
     def restore(self, session: tf.Session) -> tuple[str, Position] | None:
         """Restore the newest sound checkpoint, and return its prefix and data position. None if there is none."""
-        found = self._list()
+        found = markers.sizes(self._folder)
         damaged: dict[int, str] = {}
-        for step in reversed([step for step, files in found.items() if ".commit" in files]):
+        for step in reversed(markers.committed(found)):
             try:
-                marker = self._marker(step)
-                if wrong := [suffix for suffix, size in marker["files"].items() if found[step].get(suffix) != size]:
-                    raise DataError(f"its {wrong[0]} file is missing or has the wrong size")
+                marker = markers.read(self._prefix(step), found[step])
                 self._load(session, self._prefix(step))
             except DataError as error:
                 damaged[step] = f"{self._prefix(step)} is damaged: {error}"
@@ -78,10 +55,10 @@ class Checkpoints:
         try:
             self._saver.restore(session, prefix)
         except (tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
-            raise DataError(_gist(error)) from error
+            raise DataError(failure.last_line(error)) from error
         except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
             self._check_fit(session.graph, prefix)
-            raise DataError(_gist(error)) from error
+            raise DataError(failure.last_line(error)) from error
 
     def _check_fit(self, graph: tf.Graph, prefix: str) -> None:
         try:
@@ -98,24 +75,36 @@ class Checkpoints:
         if misfits:
             raise JobError(f"{prefix} is of another model: {'; '.join(misfits[:10])}.\n  Use another --ckp_dir.")
 
-    def save(self, session: tf.Session, step: int, position: Position, final: bool) -> str:
-        """Take `position` before calling, so that it claims no record that the variables have not seen."""
+    def save(
+        self, session: tf.Session, step: int, position: Position, final: bool, check: Callable[[], None] = lambda: None
+    ) -> str:
+        """Take `position` before calling, so that it claims no record that the variables have not seen.
+
+        `check` raises if the variables are unfit. It comes after the writing, since training goes on meanwhile.
+        """
         prefix = self._prefix(step)
-        before = self._list().get(step, {})
-        if ".commit" in before:  # no step has been taken since
-            final = final or self._marker(step)["final"]
+        if ".commit" in markers.sizes(self._folder).get(step, {}):  # no step has been taken since
+            final = final or markers.read(prefix)["final"]
         else:
-            for suffix in before:  # what an unfinished or damaged save left
-                storage.remove(prefix + suffix, recursive=True)
+            self._discard(step)  # what an unfinished or damaged save left
             self._write(session, prefix)
-        found = self._list()
+            try:
+                check()
+            except JobError:
+                self._discard(step)
+                raise
+        found = markers.sizes(self._folder)
         files = {suffix: size for suffix, size in found[step].items() if suffix.startswith((".index", ".data"))}
-        marker = {"version": VERSION, "step": step, "final": final, "files": files, "position": position}
+        marker = {"step": step, "final": final, "files": files, "position": position}
         self._fence()
-        storage.write_bytes(prefix + ".commit", json.dumps(marker).encode(), overwrite=True)
+        documents.write(prefix + ".commit", VERSION, marker)
         found[step][".commit"] = 0
         self._prune(found)
         return prefix
+
+    def _discard(self, step: int) -> None:
+        for suffix in markers.sizes(self._folder).get(step, {}):
+            storage.remove(self._prefix(step) + suffix, recursive=True)
 
     def _write(self, session: tf.Session, prefix: str) -> None:
         for attempt in range(1, WRITE_ATTEMPTS + 1):
@@ -125,11 +114,11 @@ class Checkpoints:
             except tf.errors.DeadlineExceededError as error:
                 if attempt == WRITE_ATTEMPTS:
                     raise
-                self._warn(f"writing {prefix} broke off, and starts again: {_gist(error)}")
+                self._warn(f"writing {prefix} broke off, and starts again: {failure.last_line(error)}")
 
     def _prune(self, found: dict[int, dict[str, int]]) -> None:
         """Also writes the `checkpoint` file, by which stock TensorFlow finds the newest."""
-        committed = [step for step, files in found.items() if ".commit" in files]
+        committed = markers.committed(found)
         old = [step for step in committed[: -self._keep] if not self._is_final(step)]
         names = [f"model.ckpt-{step}" for step in committed if step not in old]
         lines = [f'model_checkpoint_path: "{names[-1]}"', *(f'all_model_checkpoint_paths: "{name}"' for name in names)]
@@ -141,12 +130,7 @@ class Checkpoints:
 
     def _is_final(self, step: int) -> bool:
         try:
-            return self._marker(step)["final"]
+            return markers.read(self._prefix(step))["final"]
         except DataError as error:
             self._warn(f"{self._prefix(step)} is kept, because {error}")
             return True
-
-
-def _gist(error: tf.errors.OpError) -> str:
-    lines = error.message.partition("Original stack trace for")[0].partition("Additional GRPC error")[0].splitlines()
-    return [line for line in lines if line.strip() and "[[" not in line][-1].strip()[:500]

@@ -10,11 +10,13 @@ from yarn_bootstrap.cluster import failure
 from yarn_bootstrap.cluster.link import Link
 from yarn_bootstrap.data import feed
 from yarn_bootstrap.job_flags import FLAGS, setting
-from yarn_bootstrap.training import evaluator
+from yarn_bootstrap.training import evaluator, gates
 from yarn_bootstrap.training.checkpoints import Checkpoints
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
+from yarn_bootstrap.training.soundness import Soundness
 from yarn_bootstrap.training.steps import Steps
+from yarn_bootstrap.training.warm_start import WarmStart
 from yarn_bootstrap.waiting import wait_for
 
 # A lost ps costs the work since the last checkpoint, so by default they come as often as is cheap.
@@ -33,6 +35,7 @@ class Chief(tf.train.SessionRunHook):
         self._initialise = tf.group(tf.global_variables_initializer())
         keep = setting("keep_checkpoints")
         self._checkpoints = Checkpoints(FLAGS.ckp_dir, saver, keep, lambda: link.ask("confirm"), link.note)
+        self._warm_start, self._soundness = WarmStart(link), Soundness()
         self.stop_saving = threading.Event()
 
     def set_variables(self, _: tf.train.Scaffold, session: tf.Session) -> None:
@@ -41,6 +44,7 @@ class Chief(tf.train.SessionRunHook):
         restored = self._checkpoints.restore(session)
         if not restored:
             session.run(self._initialise)
+            self._warm_start.load(session)
         prefix, position = restored or ("", {})
         no_data_left = self._link.ask("begin", position, setting("reset_data_position"))
         step = self._steps.read(session)
@@ -51,6 +55,7 @@ class Chief(tf.train.SessionRunHook):
             self._link.note(f"resumed from {prefix} at step {step:,}")
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        self._soundness.excuse(session)
         self._saving = threading.Thread(target=self._keep_saving, args=(session,), name="checkpoints", daemon=True)
         self._saving.start()
 
@@ -63,15 +68,15 @@ class Chief(tf.train.SessionRunHook):
                     self._save(session, last=False)
                 pause = max(LEAST_PAUSE_SECONDS, PAUSE_PER_SAVE * (time.monotonic() - began))
         except Exception as error:  # noqa: BLE001 (it is reported)
-            if not self.stop_saving.is_set() or self._link.ask(
-                "is_closed"
-            ):  # else the job's own error closed the session
+            # Otherwise the job's own error has closed the session.
+            if not self.stop_saving.is_set() or self._link.ask("is_closed"):
                 failure.halt(self._link, error)
 
     def _save(self, session: tf.Session, last: bool) -> None:
         position = self._link.ask("position")
         step = int(session.run(self._steps.variable))
-        prefix = self._checkpoints.save(session, step, position, final=last and not self._steps.interrupted)
+        final = last and not self._steps.interrupted
+        prefix = self._checkpoints.save(session, step, position, final, lambda: self._soundness.check(session))
         self._link.state.checkpoint = prefix
         self._link.ask("saved", prefix, last)
 
@@ -95,6 +100,7 @@ class Chief(tf.train.SessionRunHook):
             self._link.note(f"the result is that of the best checkpoint, {prefix}")
         if self._evaluation:
             self._link.update(metrics=self._link.state.metrics | self._evaluation.run(session))
+        gates.check(gates.parse(setting("require")), self._link.state.metrics)
         if self._export and (export_dir := setting("export_dir")):
             features = feed.FEEDS[0].features if feed.FEEDS else {}
             self._link.update(export_dir=self._export.write(session, prefix, export_dir, features))

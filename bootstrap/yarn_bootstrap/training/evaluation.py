@@ -27,8 +27,11 @@ class Evaluation:
     The data is fed in place of `batch`, the dict of tensors that the model was built on. With no data it does nothing.
     """
 
+    averaged: Mapping[str, tf.Tensor] = {}  # the metrics that a single batch has a value of
+
     def __init__(self, data: Dataset | None, batch: Mapping[str, tf.Tensor], **metrics: tf.Tensor | Auc) -> None:
         self._data = data
+        self.averaged = {name: each for name, each in metrics.items() if isinstance(each, tf.Tensor)}
         self._batch, self._metrics = feeding.feedable(batch, metrics)
 
     def run(self, session: tf.Session) -> dict[str, float]:

@@ -42,6 +42,7 @@ def watch_checkpoints(link: Link, evaluation: Evaluation, config: tf.ConfigProto
                 measured = prefix
                 session.run(prepare)
                 step, metrics = int(session.run(tf.train.get_global_step())), evaluation.run(session)
+                link.state.gauges = metrics
                 if judge.is_best(metrics):
                     best.save(session, step, metrics, final=False)
                     link.state.metrics = {f"best_{name}": value for name, value in (metrics | {"step": step}).items()}

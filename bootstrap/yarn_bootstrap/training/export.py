@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cluster import link
+from yarn_bootstrap.cluster import link, record
 from yarn_bootstrap.data import writing
 from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.errors import JobError
@@ -61,6 +61,7 @@ class Export:
                 return newest
         defaults = {name: _plain(features[name]) for name in self._part.features if name in features}
         about = {"version": versions.ABOUT_VERSION, **origin, "defaults": defaults}
+        about["record"] = own and record.locate(own.state.ckp_dir, own.briefing.run_id)
         ours = f".unfinished-{origin['run'] or uuid.uuid4().hex}"
         with _removing(storage.join(export_dir, ours)) as folder:  # with whatever a lost chief of this run left there
             stage = writing.hidden_name(folder)

@@ -6,17 +6,18 @@ import re
 import time
 from typing import NoReturn
 
+from yarn_bootstrap.cluster.door import Door
 from yarn_bootstrap.cluster.link import Link
 from yarn_bootstrap.cluster.messages import PS, WORKER, Phase
 from yarn_bootstrap.launch.paths import path_flag
 from yarn_bootstrap.training import watch
 
 
-def take_place(link: Link, port: int) -> list[str]:
+def take_place(link: Link, door: Door) -> list[str]:
     """Wait for the peers, set the variables, and return the script's arguments."""
     briefing = link.briefing
     ckp_dir = path_flag(briefing.args, "ckp_dir", briefing.on_cluster) or briefing.ckp_dir
-    cluster, role, index = link.await_peers(port, ckp_dir), link.role, link.index
+    cluster, role, index = door.await_peers(ckp_dir), link.role, link.index
     if briefing.chief:
         cluster = cluster | {"chief": cluster[WORKER][:1], WORKER: cluster[WORKER][1:]}
         if role == WORKER:

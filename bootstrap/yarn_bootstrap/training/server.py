@@ -4,11 +4,9 @@ With a fixed ClusterSpec each ps must know every worker's address. Here a server
 carries its own ClusterSpec, of the ps and this one worker, and all sessions share the variables.
 """
 
-import contextlib
 import math
 import os
-import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -48,19 +46,6 @@ class NoServer(str):
     """What a job gets in one process: equal to "", and with a `target`, so that the job needs no special case."""
 
     target = ""
-
-
-@contextlib.contextmanager
-def reserved_port() -> Iterator[int]:
-    """Hold a free port, so that nobody can take it before our server, which shares it, has started."""
-    both = socket.has_dualstack_ipv6()
-    with socket.socket(socket.AF_INET6 if both else socket.AF_INET) as holder:
-        if both:
-            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        holder.bind(("", 0))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        os.environ["TF_GRPC_REUSE_PORT"] = "true"
-        yield holder.getsockname()[1]
 
 
 def cluster_spec(cluster: Mapping[str, Sequence[str]]) -> tf.train.ClusterSpec:

@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.cluster.link import Link
 from yarn_bootstrap.cluster.messages import EVALUATOR, Phase
+from yarn_bootstrap.data import feed
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job_flags import FLAGS, refuse
 from yarn_bootstrap.training import evaluator, updates, watch
@@ -17,7 +18,15 @@ from yarn_bootstrap.training.steps import Steps
 from yarn_bootstrap.waiting import wait_for
 
 SUMMARY_SECONDS = 10
-FLAGS_OF_SESSION = ("update", "replicas_to_aggregate", "export_dir", "early_stop", "best_metric")
+FLAGS_OF_SESSION = (
+    "update",
+    "replicas_to_aggregate",
+    "export_dir",
+    "early_stop",
+    "best_metric",
+    "init_from",
+    "require",
+)
 
 
 class Leaving(BaseException):
@@ -34,6 +43,11 @@ def busy(link: Link) -> Iterator[None]:
         yield
     finally:
         link.state.busy = before
+
+
+def refuse_unused_selection() -> None:
+    if not feed.FEEDS:
+        refuse("it takes no batches from `open_data`", "where", "columns", "require_success")
 
 
 @contextlib.contextmanager
@@ -55,6 +69,7 @@ def training_session(
     watch.require_ps(link)
     if not tf.get_collection(updates.COLLECTION):
         refuse("it does not make its training op with `self.minimize`", "update", "replicas_to_aggregate")
+    refuse_unused_selection()
     if not export:
         refuse("it gives `self.session` no export", "export_dir")
     if not link.briefing.evaluator:
@@ -65,7 +80,7 @@ def training_session(
     if link.role == EVALUATOR and evaluation:
         evaluator.watch_checkpoints(link, evaluation, config)
         raise Leaving(Phase.LEFT if link.orders.finish else Phase.DONE)
-    steps = Steps(link, step, loss, last_step)
+    steps = Steps(link, step, loss, last_step, evaluation.averaged if evaluation else {})
     saver = tf.train.Saver(sharded=True, max_to_keep=None)
     chief = Chief(link, steps, saver, evaluation, export) if link.index == 0 else None
     if not chief:

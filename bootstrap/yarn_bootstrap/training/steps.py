@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -12,8 +12,9 @@ from yarn_bootstrap.cluster.link import Link
 from yarn_bootstrap.cluster.messages import PS
 from yarn_bootstrap.data import feed
 from yarn_bootstrap.errors import ClusterError, JobError
-from yarn_bootstrap.training import updates
+from yarn_bootstrap.training import soundness, updates
 from yarn_bootstrap.training.calls import Calls, leaves, ops_behind
+from yarn_bootstrap.training.gauges import Gauges
 from yarn_bootstrap.training.local_steps import LocalSteps
 from yarn_bootstrap.training.timing import Timing
 
@@ -23,9 +24,17 @@ _READS = ("Identity", "ReadVariableOp", "IsVariableInitialized", "VarIsInitializ
 class Steps(tf.train.SessionRunHook):
     """Every worker's part: report each step, and stop at the last one or when told to."""
 
-    def __init__(self, link: Link, step: tf.Variable, loss: tf.Tensor | None, last_step: int | None) -> None:
+    def __init__(
+        self,
+        link: Link,
+        step: tf.Variable,
+        loss: tf.Tensor | None,
+        last_step: int | None,
+        metrics: Mapping[str, tf.Tensor] = {},
+    ) -> None:
         self._link, self.variable, self._last = link, step, last_step or math.inf
         self._fetches = {"step": step} | ({} if loss is None else {"loss": loss})
+        self._gauges = Gauges(link.state, metrics)
         update = next(iter(tf.get_collection(updates.COLLECTION)), None)
         self._together = update if isinstance(update, updates.Synchronous) else None
         self._local = update if isinstance(update, LocalSteps) else None
@@ -84,9 +93,8 @@ class Steps(tf.train.SessionRunHook):
         self._trains = any(map(self._advances, leaves(context.original_args.fetches)))
         if not self._trains:
             return tf.train.SessionRunArgs({"step": self.variable})
-        return tf.train.SessionRunArgs(
-            self._fetches, self._together and self._together.feeds, self._timing.before_step()
-        )
+        fetches = self._fetches | self._gauges.fetches(context.original_args)
+        return tf.train.SessionRunArgs(fetches, self._together and self._together.feeds, self._timing.before_step())
 
     def _advances(self, fetch: Any) -> bool:
         """Whether running `fetch` writes to the global step, or is a synchronous step."""
@@ -102,8 +110,9 @@ class Steps(tf.train.SessionRunHook):
         if "loss" in values.results:
             loss = float(values.results["loss"].mean())
             if not math.isfinite(loss):
-                raise JobError(f"the loss is {loss}. Try a lower --learning_rate, and look for bad values in the data.")
+                raise JobError(f"the loss is {loss}. {soundness.ADVICE}")
             state.loss = loss if state.loss is None else 0.95 * state.loss + 0.05 * loss
+        self._gauges.take(values.results)
         if self._together and self._trains:
             step = self._together.finish_step(context.session)
         if self._trains:

@@ -12,7 +12,8 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from yarn_bootstrap.cluster import failure, link, rpc, zygote
+from yarn_bootstrap.cluster import failure, gpus, link, rpc, zygote
+from yarn_bootstrap.cluster.door import Door
 from yarn_bootstrap.cluster.messages import Briefing, Phase
 from yarn_bootstrap.cluster.tasks import DUMP_SIGNAL
 from yarn_bootstrap.errors import JobError
@@ -70,11 +71,14 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
     link.set_current(own)
     try:
         _preload()  # a no-op, unless it failed in the zygote
-        from yarn_bootstrap.training import plain, server
+        from yarn_bootstrap.training import plain
 
+        gpus.choose(own.role, f"{own.role} {own.index} on {own.host}", own.note)
+        if os.environ.get(gpus.VARIABLE) and not sys.modules["tensorflow"].test.is_built_with_cuda():
+            own.note("--gpus has no effect: this environment's TensorFlow is built for the CPU. Install `.[gpu]`.")
         if briefing.plain:
-            with server.reserved_port() as port:
-                _run_job(briefing, plain.take_place(own, port))
+            with Door(own) as door:
+                _run_job(briefing, plain.take_place(own, door))
                 _shut_down()
                 plain.serve_on(own)
         _run_job(briefing, briefing.args)

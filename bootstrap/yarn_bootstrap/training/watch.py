@@ -19,7 +19,9 @@ from yarn_bootstrap.errors import ClusterError, UsageError
 
 SAMPLE_SECONDS = 0.25
 RECOVERY_WAIT_SECONDS = 0.1  # between a worker's looks at whether the chief has set the variables; 30 in TensorFlow
+FLUSH_SECONDS = 5  # of summaries that a killed task may lose; 120 in TensorFlow
 
+_init_writer = tf.summary.FileWriter.__init__
 _run, _close = tf.Session.run, tf.Session.close
 _init_manager, _wait_for_session = tf.train.SessionManager.__init__, tf.train.SessionManager.wait_for_session
 
@@ -57,7 +59,8 @@ def install(link: Link, target: str | None, on_own_session: Callable[[], None]) 
         return _wait_for_session(*args, **kwargs)
 
     tf.Session.run, tf.Session.close, tf.train.SessionManager.wait_for_session = run, close, wait_for_session
-    _shorten_recovery_wait()
+    _replace_default(tf.train.SessionManager, _init_manager, "recovery_wait_secs", 30, RECOVERY_WAIT_SECONDS)
+    _replace_default(tf.summary.FileWriter, _init_writer, "flush_secs", 120, FLUSH_SECONDS)
 
 
 def require_ps(link: Link) -> None:
@@ -65,17 +68,17 @@ def require_ps(link: Link) -> None:
         raise UsageError("these workers share their variables through a ps, so the run needs --ps 1 or more")
 
 
-def _shorten_recovery_wait() -> None:
+def _replace_default(kind: Any, init: Callable[..., None], name: str, default: float, value: float) -> None:
     """A Supervisor passes TensorFlow's default on, so that value is replaced too."""
 
-    @functools.wraps(_init_manager)
-    def init_manager(*args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(_init_manager).bind(*args, **kwargs)
-        if call.arguments.get("recovery_wait_secs", 30) == 30:
-            call.arguments["recovery_wait_secs"] = RECOVERY_WAIT_SECONDS
-        _init_manager(*call.args, **call.kwargs)
+    @functools.wraps(init)
+    def replaced(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(init).bind(*args, **kwargs)
+        if call.arguments.get(name, default) == default:
+            call.arguments[name] = value
+        init(*call.args, **call.kwargs)
 
-    tf.train.SessionManager.__init__ = init_manager
+    kind.__init__ = replaced
 
 
 class _Watch:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _FIRST_BLOCK = 256 << 10
 _LARGEST_BLOCK = 4 << 20
 _LARGEST_UNSAVED = 64 << 20
+_EVENT_SECONDS = 3
 
 
 class BlockReader:
@@ -80,6 +81,7 @@ class BufferedWriter:
         self._unsaved = io.BytesIO()
         self._failure: OSError | None = None
         self._lock = threading.RLock()
+        self._is_events, self._timer_set = "tfevents" in storage.name(uri), False
 
     def tell(self) -> int:
         with self._lock:
@@ -91,6 +93,16 @@ class BufferedWriter:
                 if self._failure or self._unsaved.tell() >= _LARGEST_UNSAVED:
                     self.flush()
                 self._unsaved.write(data[start : start + _LARGEST_BLOCK])
+            if self._is_events and not self._timer_set:  # TensorFlow waits two minutes, and a killed task loses them
+                timer, self._timer_set = threading.Timer(_EVENT_SECONDS, self._flush_events), True
+                timer.daemon = True
+                timer.start()
+
+    def _flush_events(self) -> None:
+        with self._lock:
+            self._timer_set = False
+            if not patience.exiting:
+                self.release()
 
     def flush(self) -> None:
         with self._lock:
@@ -114,4 +126,4 @@ class BufferedWriter:
             try:
                 self.flush()
             except OSError as error:
-                logging.warning("The end of %s, which was never closed, is lost: %s", self.uri, error)
+                logging.warning("The end of %s is lost: %s", self.uri, error)

@@ -1,0 +1,75 @@
+"""Check what usually goes wrong between this machine and a cluster, and say what to do about each."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+from yarn_bootstrap.cli import options
+from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.cluster.messages import Limits
+from yarn_bootstrap.launch import checks, probe, spec
+from yarn_bootstrap.launch.driver import Driver
+from yarn_bootstrap.launch.probe import Finding, finding
+from yarn_bootstrap.storage import patience
+
+STORAGE_SECONDS = "15"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--queue", default="default")
+    parser.add_argument("--deep", action="store_true", help="also run a container, which tries a node")
+    parser.add_argument("--env", help="with --deep: as for submit")
+    parser.add_argument("--node-label", default="", metavar="LABEL", help="with --deep: as for submit")
+    text = f"with --deep: seconds to wait for the container (default: {Limits.allocation_timeout})"
+    parser.add_argument("--timeout", type=options.seconds, default=Limits.allocation_timeout, metavar="N", help=text)
+
+
+def run(args: argparse.Namespace) -> int:
+    os.environ.setdefault(patience.VARIABLE, STORAGE_SECONDS)
+    findings = []
+    for each in _findings(args):
+        findings.append(each)
+        mark = {True: "ok", False: "FAILED", None: "skipped"}[each["ok"]]
+        remedy = f"\n{'':9}{each['remedy']}" if each["remedy"] else ""
+        print(f"{mark:9}{each['name']}: {each['detail']}{remedy}", file=sys.stderr if args.json else None, flush=True)
+    failed = [each for each in findings if each["ok"] is False]
+    summary = f"problems: {', '.join(each['name'] for each in failed)}" if failed else "no problems"
+    emit(args, {"ok": not failed, "checks": findings}, summary)
+    return int(failed[0]["exit_code"]) if failed else 0
+
+
+def _findings(args: argparse.Namespace) -> Iterator[Finding]:
+    broken: list[str] = []
+
+    def attempt(name: str, check: Callable[[], str], *needs: str) -> Finding:
+        if lacking := [need for need in needs if need in broken]:
+            broken.append(name)
+            return {"name": name, "ok": None, "detail": f"it needs {lacking[0]}", "remedy": None}
+        found = finding(name, check)
+        broken.extend([] if found["ok"] else [name])
+        return found
+
+    yield attempt("Java", checks.java)
+    yield attempt("yarn", checks.yarn, "Java")
+    yield attempt("configuration", checks.configuration)
+    yield attempt("ticket", checks.login, "configuration")
+    yield attempt("Skein's certificate", checks.certificate)
+    yield attempt("HDFS home", checks.home, "ticket")
+    if {"yarn", "ticket", "Skein's certificate"}.intersection(broken):
+        yield from (attempt(name, str, *broken) for name in ("queue", "largest container", *["a node"] * args.deep))
+        return
+    with Driver() as driver:
+        yield attempt("ResourceManager", lambda: f"its queues are {checks.queue_names(driver.client)}")
+        yield attempt("queue", lambda: checks.queue(driver.client, args.queue), "ResourceManager")
+        yield attempt("largest container", lambda: checks.largest_container(driver.client), "ResourceManager")
+        if args.deep:
+            on_node: list[Finding] = []
+
+            def visit() -> str:
+                placement = spec.Placement({}, {}, queue=args.queue, node_label=args.node_label)
+                on_node.extend(probe.on_a_node(driver, placement, args.env, args.timeout))
+                return "it ran a container"
+
+            yield attempt("a node", visit, "HDFS home", "queue", "largest container")
+            yield from on_node

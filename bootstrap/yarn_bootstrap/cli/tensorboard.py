@@ -1,0 +1,59 @@
+"""Serve TensorBoard on loopback for a run, live or finished, on HDFS or not. It goes on until Ctrl-C."""
+
+import argparse
+import logging
+import os
+import sys
+import tempfile
+import time
+import webbrowser
+from pathlib import Path
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.cli import options
+from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.cluster.zygote import die_with_parent
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.launch import board, runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser)
+    parser.add_argument("--logdir", metavar="DIR", help="where the job writes events (default: with its checkpoints)")
+    parser.add_argument("--port", type=options.count, help="default: 6006, or the next that is free")
+    parser.add_argument("--owned", action="store_true", help=argparse.SUPPRESS)  # by a run's supervisor
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.owned:
+        die_with_parent()
+    board.require()
+    if (args.port or 0) > 65535:
+        raise UsageError(f"--port is at most 65535, not {args.port}")
+    ckp_dir = _checkpoints_of(args.run)
+    logdir = storage.qualify(args.logdir, on_cluster=False) if args.logdir else ckp_dir
+    with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-", ignore_cleanup_errors=True) as copy:
+        mirror = board.Mirror(ckp_dir, logdir, Path(copy))
+        mirror.refresh()
+        url = board.serve(Path(copy), args.port)
+        emit(args, {"url": url, "logdir": logdir}, f"TensorBoard for {logdir} is at {url}")
+        if sys.stdout.isatty() and os.environ.get("DISPLAY"):  # with none, it would be a browser in this terminal
+            webbrowser.open(url)
+        try:
+            while True:
+                time.sleep(board.REFRESH_SECONDS)
+                try:
+                    mirror.refresh()
+                except OSError as error:
+                    logging.warning("cannot fetch new events, and will try again: %s", error)
+        except KeyboardInterrupt:
+            return 0
+
+
+def _checkpoints_of(name: str) -> str:
+    if "/" in name and storage.stat(folder := storage.qualify(name, on_cluster=False)):
+        return folder
+    with runs.find(name) as found:
+        if not (ckp_dir := found.entry.ckp_dir or found.status()["ckp_dir"]):
+            raise UsageError(f"{found.entry.id} has no checkpoint directory yet")
+    return str(ckp_dir)

@@ -1,0 +1,51 @@
+"""Serves a run's page on loopback. On YARN, Skein's proxy in the same container passes it on."""
+
+import logging
+import threading
+from collections.abc import Callable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+from urllib.parse import urlsplit
+
+_OWN_NAMES = ("127.0.0.1", "localhost", "::1")
+
+
+class PageServer(ThreadingHTTPServer):
+    def __init__(self, page: Callable[[], str]) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.page = page
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.1,), name="page", daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_: Any) -> None:
+        logging.warning("cannot serve the run's page", exc_info=True)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: PageServer
+    timeout = 30
+
+    def do_GET(self) -> None:
+        # Another site's script could reach us under a name of its own that it points at 127.0.0.1.
+        if urlsplit(f"//{self.headers.get('Host', '')}").hostname not in _OWN_NAMES:
+            return self.send_error(HTTPStatus.FORBIDDEN)
+        if self.path.partition("?")[0].strip("/"):
+            return self.send_error(HTTPStatus.NOT_FOUND)
+        body = self.server.page().encode(errors="replace")
+        try:
+            self.send_response(HTTPStatus.OK)
+            self.send_header("Content-Type", "text/html; charset=utf-8")
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Cache-Control", "no-store")
+            self.end_headers()
+            self.wfile.write(body)
+        except ConnectionError as error:
+            logging.debug("The reader of the page has left: %s", error)
+
+    def log_message(self, *_: Any) -> None:
+        """A request every two seconds is no news."""

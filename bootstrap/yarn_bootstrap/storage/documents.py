@@ -1,0 +1,35 @@
+"""JSON objects that carry the version of their format, and are replaced whole."""
+
+import errno
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from yarn_bootstrap.errors import BootstrapError, DataError
+from yarn_bootstrap.storage import files
+
+
+def read(uri: str, version: int) -> dict[str, Any]:
+    """Raises DataError if the file is damaged, and a plain BootstrapError if it is newer than `version`."""
+    try:
+        document = json.loads(_read_current(uri))
+        is_newer = document["version"] > version
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{uri} cannot be read: {error}") from error
+    if is_newer:
+        found = document["version"]
+        raise BootstrapError(f"{uri} was written by a newer yarn-bootstrap (format {found}). Upgrade this one.")
+    return document
+
+
+def _read_current(uri: str) -> bytes:
+    try:
+        return files.read_bytes(uri)
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+        return files.read_bytes(uri)  # its writer replaced it just then
+
+
+def write(uri: str, version: int, fields: Mapping[str, Any], overwrite: bool = True, indent: int | None = None) -> None:
+    files.write_bytes(uri, json.dumps({"version": version, **fields}, indent=indent).encode(), overwrite=overwrite)

@@ -1,0 +1,43 @@
+"""The files of the checkpoints in a folder, and the commit marker that makes each one count. Needs no TensorFlow.
+
+The marker, `model.ckpt-STEP.commit`, is JSON with the format's version, each file's size and the data position.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.storage import documents
+
+VERSION = 1
+_NAME = re.compile(r"model\.ckpt-(\d+)(\.commit|\.damaged|\.index|\.data-\d+-of-\d+|_temp)")
+
+
+def prefix_of(folder: str, step: int) -> str:
+    return storage.join(folder, f"model.ckpt-{step}")
+
+
+def sizes(folder: str) -> dict[int, dict[str, int]]:
+    """By step, oldest first, and suffix."""
+    found: dict[int, dict[str, int]] = {}
+    for entry in storage.listdir(folder):
+        if match := _NAME.fullmatch(storage.name(entry.uri)):
+            found.setdefault(int(match[1]), {})[match[2]] = entry.size
+    return dict(sorted(found.items()))
+
+
+def committed(found: Mapping[int, Mapping[str, int]]) -> list[int]:
+    return [step for step, files in found.items() if ".commit" in files]
+
+
+def read(prefix: str, files: Mapping[str, int] | None = None) -> dict[str, Any]:
+    """Raises DataError if the marker is damaged, or if `files` are given and are not those that it lists."""
+    try:
+        marker = documents.read(prefix + ".commit", VERSION)
+    except DataError as error:
+        raise DataError(f"its commit marker cannot be read: {error.__cause__}") from error
+    if files and (wrong := [suffix for suffix, size in marker["files"].items() if files.get(suffix) != size]):
+        raise DataError(f"its {wrong[0]} file is missing or has the wrong size")
+    return marker

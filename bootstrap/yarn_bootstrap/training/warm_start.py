@@ -1,0 +1,107 @@
+"""`--init_from`: the chief gives a new run's variables the values of an earlier model."""
+
+import collections
+import re
+from collections.abc import Sequence
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.cluster import failure, record
+from yarn_bootstrap.cluster.link import Link
+from yarn_bootstrap.cluster.messages import INIT_KEY
+from yarn_bootstrap.errors import DataError, JobError, UsageError
+from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.training import earlier_model, markers
+
+LOADED = "yarn_bootstrap_warm_start"  # a collection that is not empty if the initial values are the earlier model's
+NAMED = 20
+_NO_SLOT = re.compile(r"^optimizer/\d+$|(^|/)beta\d_power(_\d+)?$")  # Keras's state, and Adam's
+
+
+def source(link: Link) -> str | None:
+    """The model to start from. None if there is none, or if this run has variables of its own by now."""
+    if setting("init_from") is None:
+        return None
+    earlier_model.refuse_to_write(FLAGS.init_from, FLAGS.ckp_dir)
+    if link.ask("has_begun"):
+        return None
+    if markers.committed(markers.sizes(FLAGS.ckp_dir)) or storage.stat(storage.join(FLAGS.ckp_dir, "checkpoint")):
+        link.note(f"--init_from is not used, since {FLAGS.ckp_dir} has checkpoints of its own")
+        return None
+    agreed = link.ask("agree_on_files", INIT_KEY, None)
+    return agreed or link.ask("agree_on_files", INIT_KEY, earlier_model.find(FLAGS.init_from))
+
+
+def settle(link: Link, model: str, misfits: Sequence[str], loaded: int) -> None:
+    """Refuse a model that does not fit, or say what was taken from it."""
+    named = "; ".join(misfits[:NAMED]) + (f"; and {len(misfits) - NAMED:,} more" if misfits[NAMED:] else "")
+    if misfits and not (loaded and setting("init_partial")):
+        advice = "To start those afresh, add --init_partial." if loaded else "It is of another model."
+        raise JobError(f"--init_from {model} does not fit: {named}.\n  {advice}")
+    afresh = f". These start afresh: {named}" if misfits else ""
+    link.note(f"started from {model}{', with its optimizer state' * setting('init_optimizer')}{afresh}")
+    if (made_by := record.find(storage.parent(model))) and made_by["state"] != "succeeded":
+        link.note(f"the last run in {storage.parent(model)}, {made_by['id']}, has not succeeded")
+
+
+class WarmStart:
+    """Make it before the graph is finalized, and call `load` once the variables have their initial values."""
+
+    def __init__(self, link: Link) -> None:
+        self._prefix, self._saver = None if tf.get_collection(LOADED) else source(link), None
+        if self._prefix and self._prefix.endswith(earlier_model.KERAS):
+            raise UsageError(f"only a KerasJob can start from {self._prefix}. Name a checkpoint directory.")
+        if self._prefix:
+            fitting, misfits = _compare(self._prefix)
+            settle(link, self._prefix, misfits, len(fitting))
+            self._saver = tf.train.Saver(fitting, sharded=True, allow_empty=True)
+
+    def load(self, session: tf.Session) -> None:
+        try:
+            if self._saver:
+                self._saver.restore(session, self._prefix)
+        except (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.NotFoundError) as error:
+            raise DataError(f"--init_from: {self._prefix} is damaged: {failure.last_line(error)}") from error
+
+
+def _compare(prefix: str) -> tuple[list[object], list[str]]:
+    """What can be restored, and what is wrong with the rest. A partitioned variable is compared as a whole."""
+    try:
+        reader = tf.train.load_checkpoint(prefix)
+    except (tf.errors.OpError, RuntimeError, ValueError) as error:
+        raise DataError(f"--init_from: the index of {prefix} cannot be read: {error}") from error
+    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    parts = collections.defaultdict(list)
+    weights, step = {variable.op.name for variable in tf.trainable_variables()}, tf.train.get_global_step()
+    for variable in tf.global_variables():
+        if variable is not step and (setting("init_optimizer") or not is_optimizer_state(variable.op.name, weights)):
+            piece = variable._save_slice_info
+            parts[piece.full_name if piece else variable.op.name].append(variable)
+    fitting: list[object] = []
+    misfits = []
+    for name, (first, *others) in parts.items():
+        piece, dtype = first._save_slice_info, first.dtype.base_dtype
+        shape = tf.TensorShape(piece.full_shape) if piece else first.shape
+        if name not in shapes:
+            misfits.append(f"{name} is missing")
+        elif not shape.is_compatible_with(shapes[name]):
+            misfits.append(f"{name} is {shapes[name]} there and {shape.as_list()} here")
+        elif dtypes[name] != dtype:
+            misfits.append(f"{name} is {dtypes[name].name} there and {dtype.name} here")
+        else:
+            fitting += [first, *others]
+    for table in tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS):
+        if any(spec.dtype == tf.variant for spec in table.specs):
+            continue  # an iterator's place, which starts afresh
+        is_saved = all(spec.name in shapes for spec in table.specs)
+        fitting, misfits = fitting + [table] * is_saved, misfits + [f"{table.name} is missing"] * (not is_saved)
+    return fitting, misfits
+
+
+def is_optimizer_state(name: str, weights: set[str]) -> bool:
+    """A slot is named after its weight, behind the scope that it was made in. A moving average belongs to the model."""
+    *owner, slot = name.split("/")
+    is_slot = any("/".join(owner[start:]) in weights for start in range(len(owner)))
+    is_average = slot.startswith(("ExponentialMovingAverage", "biased", "local_step"))
+    return name not in weights and ((is_slot and not is_average) or bool(_NO_SLOT.search(name)))
