@@ -8,39 +8,9 @@ import uuid
 
 import pytest
 
+from support.clusters import own_cluster, selected
 from support.runs import User
-from yarn_bootstrap.minicluster import MiniCluster, Options
-
-SETTINGS = {
-    "dfs.blocksize": str(2**20),  # so that small files cross block boundaries
-    "yarn.nodemanager.pmem-check-enabled": "true",
-    "yarn.nodemanager.resource.memory.enforced": "false",  # or Hadoop 3 leaves that check to cgroups, which are off
-    "yarn.nodemanager.container-monitor.interval-ms": "1000",
-}
-
-
-@contextlib.contextmanager
-def own_cluster(root, **options):
-    # The guard stops the daemons when its input closes, which also happens if pytest is killed.
-    stop = [sys.executable, "-m", "yarn_bootstrap", "minicluster", "stop", root]
-    guard = ["sh", "-c", 'read -r _; exec "$@"', "sh", *stop]
-    with subprocess.Popen(guard, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as process:
-        cluster = MiniCluster.launch(root, Options(settings=SETTINGS, **options))
-        try:
-            yield cluster
-        finally:
-            cluster.stop()
-            process.kill()
-
-
-@contextlib.contextmanager
-def selected(cluster):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in cluster.env.items():
-            patch.setenv(name, value)
-        if skein := sys.modules.get("skein"):  # it read SKEIN_CONFIG when it was imported
-            patch.setitem(skein.properties._mapping, "config_dir", cluster.env["SKEIN_CONFIG"])
-        yield cluster
+from yarn_bootstrap.minicluster import MiniCluster
 
 
 @pytest.fixture(scope="session")
@@ -84,3 +54,15 @@ def user(tmp_path, monkeypatch):
     user = User(tmp_path)
     yield user
     user.close()
+
+
+@pytest.fixture
+def in_new_process():
+    """Runs code that uses `storage` under other variables, and returns its last line: the result or the error."""
+
+    def run(code, **environment):
+        command = [sys.executable, "-c", f"from yarn_bootstrap import storage\n{code}"]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=50)
+        return (done.stdout + done.stderr).splitlines()[-1]
+
+    return run

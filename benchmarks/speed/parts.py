@@ -23,6 +23,7 @@ from yarn_bootstrap import storage
 
 WORKERS, COORDINATED = {"worker": 2}, {"chief": 1, "worker": 2, "ps": 1}
 ASYNC, LOCAL, ALONE = "--update async", "--update local", "one process"
+ALONE_1 = "one process, one thread for each op"
 CLASSIC, MIRRORED = "classic recipe", "MultiWorkerMirroredStrategy"
 PS_1, PS_50 = "ParameterServerStrategy, 1 step a call", "ParameterServerStrategy, 50 steps a call"
 ENDLESS = "--train_steps=1000000000"
@@ -37,6 +38,7 @@ def _baseline(bench: Bench, side: str, steps: int, seed: int, **how: object) -> 
         PS_50: ("parameter_server", COORDINATED, SHARE, {"steps_a_call": 50}),
         MIRRORED: ("mirrored", WORKERS, SHARE, {}),
         ALONE: ("one_process", {"worker": 1}, CORES, {}),
+        ALONE_1: ("one_process", {"worker": 1}, 1, {}),
     }[side]
     found = processes.run(
         f"baselines.{function}", tasks, threads, data=bench.fashion, steps=steps, seed=seed, **more, **how
@@ -53,7 +55,8 @@ def throughput(bench: Bench) -> None:
     def theirs(side: str, steps: int, seed: int) -> float:
         return 100 * _baseline(bench, side, steps, seed)
 
-    lengths = {CLASSIC: 200, PS_1: 600, PS_50: 1200, MIRRORED: 2400, ALONE: 6000, ASYNC: 1200, LOCAL: 8000}
+    lengths = {CLASSIC: 200, PS_1: 600, PS_50: 1200, MIRRORED: 2400, ALONE: 6000, ALONE_1: 6000}
+    lengths |= {ASYNC: 1200, LOCAL: 8000}
     sides = {
         side: functools.partial(ours if side in (ASYNC, LOCAL) else theirs, side, bench.sized(steps))
         for side, steps in lengths.items()
@@ -62,7 +65,7 @@ def throughput(bench: Bench) -> None:
     bench.at_least("async / the classic recipe", rate[ASYNC] / rate[CLASSIC], 5)
     bench.at_least("async / ParameterServerStrategy, 1 step a call", rate[ASYNC] / rate[PS_1], 1.5)
     bench.at_least("local / the best strategy", rate[LOCAL] / max(rate[PS_1], rate[PS_50], rate[MIRRORED]), 3)
-    bench.at_least("local / one process", rate[LOCAL] / rate[ALONE], 0.8)
+    bench.at_least("local / one process", rate[LOCAL] / max(rate[ALONE], rate[ALONE_1]), 0.8)
 
 
 def race(bench: Bench) -> None:

@@ -8,8 +8,8 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.cluster.messages import TaskState
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.training.bundles import bundled
-from yarn_bootstrap.training.calls import Calls
+from yarn_bootstrap.training.bundles import bundle_reads, bundled
+from yarn_bootstrap.training.calls import Calls, ops_behind
 from yarn_bootstrap.training.local_steps import LocalSteps
 
 
@@ -100,7 +100,24 @@ def test_bundled_gradients_are_the_same(ids):
         with tf.Session(config=tf.ConfigProto(device_count={"CPU": 2})) as session:
             session.run(tf.global_variables_initializer())
             wanted, found = session.run([plain, arrived], {given: ids})
-    assert repr(found) == repr(wanted) and len(crossing) == 2  # and the two tensors of indices go as they are
+    assert repr(found) == repr(wanted) and len(crossing) == 1
+
+
+def test_bundled_reads_are_the_same_and_leave_initialisers_alone():
+    with tf.Graph().as_default() as graph:
+        with tf.device("/job:localhost/task:0/cpu:1"):
+            values = [np.float32([[1, 2]]), np.float64(3), np.int64([2**40 + 1, -1]), np.float32(4)]
+            weights = [tf.Variable(each, use_resource=False) for each in values]
+        with tf.device("/cpu:0"):
+            squares = [each * each if each.dtype.is_floating else each + 1 for each in weights]
+        tf.add_to_collection(tf.GraphKeys.TABLE_INITIALIZERS, early := squares[3].op)
+        bundle_reads([tf.group(squares)])
+        crossing = {t.name for op in ops_behind(graph, squares) for t in op.inputs if t.device != op.device}
+        with tf.Session(config=tf.ConfigProto(device_count={"CPU": 2})) as session:
+            for op in (weights[3].initializer, early, tf.global_variables_initializer()):
+                session.run(op)
+            assert [each.tolist() for each in session.run(squares)] == [[[1, 4]], 9, [2**40 + 2, 0], 16]
+    assert len(crossing) == 2
 
 
 def test_a_prepared_call_gives_what_the_session_gives():

@@ -1,8 +1,6 @@
 import contextlib
 import os
 import socket
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -98,15 +96,3 @@ def site(tmp_path, monkeypatch):
         monkeypatch.setenv("HADOOP_CONF_DIR", os.fspath(folder))
 
     return write
-
-
-@pytest.fixture
-def in_new_process():
-    """Runs code that uses `storage` under other variables, and returns its last line: the result or the error."""
-
-    def run(code, **environment):
-        command = [sys.executable, "-c", f"from yarn_bootstrap import storage\n{code}"]
-        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=50)
-        return (done.stdout + done.stderr).splitlines()[-1]
-
-    return run

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from yarn_bootstrap.cluster import rpc
 from yarn_bootstrap.cluster.desk import Desk
-from yarn_bootstrap.cluster.messages import Container, Limits
+from yarn_bootstrap.cluster.messages import SCALE_KEY, Container, Limits
 from yarn_bootstrap.cluster.store import MemoryStore, RemoteStore
 from yarn_bootstrap.cluster.supervisor import Supervisor
 from yarn_bootstrap.cluster.zygote import Zygote, die_with_parent
 from yarn_bootstrap.launch import container
 from yarn_bootstrap.launch.request import Request
 
-SUBNET, SECRET = "10.77.0.", "a secret"
+SUBNET, SUBNET_6, SECRET = "10.77.0.", "fd77::", "a secret"
 SUPERVISOR = f"{SUBNET}254:7000"
 
 
@@ -52,6 +52,7 @@ class Network:
                 f"{self.hub}-{n}",
             )
             ip("-n", f"{self.hub}-{n}", "addr", "add", f"{SUBNET}{n}/24", "dev", "eth0")
+            ip("-n", f"{self.hub}-{n}", "addr", "add", f"{SUBNET_6}{n}/64", "dev", "eth0", "nodad")
             ip("-n", f"{self.hub}-{n}", "link", "set", "eth0", "up")
             self.connect(f"{SUBNET}{n}")
 
@@ -61,6 +62,9 @@ class Network:
     def cut_off(self, host):
         """Its packets vanish, and nobody is told."""
         ip("-n", self.hub, "link", "set", f"port{host.removeprefix(SUBNET)}", "nomaster")
+
+    def inside(self, number, *command):
+        return ["ip", "netns", "exec", f"{self.hub}-{number}", *command]
 
     def command(self, *args):
         return ["ip", "netns", "exec", self.hub, sys.executable, "-P", __file__, "supervise", self.hub, *args]
@@ -110,6 +114,8 @@ def supervise(hub, job, *args):
     def watch(status):
         Path("status.new").write_text(json.dumps(status))
         Path("status.new").replace("status.json")
+        if Path("workers").exists():
+            store.put(SCALE_KEY, int(Path("workers").read_text() or 0))
 
     store, desk = MemoryStore(), Desk()
     server = rpc.Server(SUPERVISOR, store.methods() | desk.methods("hosts"), SECRET)

@@ -75,8 +75,12 @@ class Started:
     def err(self):
         return self._err.read_text()
 
+    @property
+    def out(self):
+        return self._out.read_text()
+
     def result(self, seconds=360):
-        return Result(self.process.wait(seconds), self._out.read_text(), self.err)
+        return Result(self.process.wait(seconds), self.out, self.err)
 
 
 class Live(Started):

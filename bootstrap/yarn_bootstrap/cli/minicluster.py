@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--hadoop-version", metavar="VERSION", help=f"default: {Options.version}")
     parser.add_argument("--nodes", type=int, metavar="N", help=f"NodeManagers (default: {Options.nodes})")
+    parser.add_argument("--datanodes", type=int, metavar="N", help=f"default: {Options.datanodes}")
     parser.add_argument("--kerberos", action="store_true", default=None, help="secure it with a private KDC")
     parser.add_argument("--ha", action="store_true", default=None, help="two NameNodes behind a nameservice")
     parser.add_argument("--set", action="append", type=_setting, metavar="KEY=VALUE", help="a Hadoop property")
@@ -36,7 +37,7 @@ def _setting(text: str) -> tuple[str, str]:
 
 def run(args: argparse.Namespace) -> int:
     flags = {"version": args.hadoop_version, "nodes": args.nodes, "kerberos": args.kerberos, "ha": args.ha}
-    flags["settings"] = args.set and dict(args.set)
+    flags |= {"settings": args.set and dict(args.set), "datanodes": args.datanodes}
     given = {key: value for key, value in flags.items() if value is not None}
     if args.action == "stop":
         if given:

@@ -119,8 +119,9 @@ def _submit(args: argparse.Namespace, request: Request, code: Sequence[str]) -> 
         with Interrupts() as interrupts:
             with interrupts.immediate():
                 if request.name and "again" in args:  # `predict` has a name too, but makes no claim to it
-                    shipped = [python, *(each.to_dict() for each in application.master.files.values())]
-                    run = once.submit(driver, application, sameness.of(request, shipped, inputs), args.again, start)
+                    shipped = {name: each.source for name, each in application.master.files.items()}
+                    ours = sameness.of(request, python, shipped, inputs)
+                    run = once.submit(driver, application, ours, args.again, start)
                 else:
                     run = start()
             limits = request.limits

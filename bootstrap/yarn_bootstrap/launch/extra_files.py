@@ -41,7 +41,7 @@ def _file(kind: str, source: str, suffix: str, cache_uri: str, dry_run: bool) ->
     if "://" in uri:
         if not _NAME.fullmatch(storage.name(uri)):
             raise UsageError(f"--{kind} {uri}: YARN needs a file whose own name has only letters, digits and ._+=-")
-        return skein.File(uri, kind, "private", entry.size, round(1000 * entry.mtime))
+        return skein.File(uri, kind, "private")
     target = storage.join(cache_uri, f"{kind}-{archive.digest({'': Path(uri)}, remember_as=uri)}{suffix}")
     if not dry_run:
         upload_once(target, lambda _: Path(uri))

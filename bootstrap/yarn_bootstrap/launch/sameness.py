@@ -33,15 +33,15 @@ class Likeness:
         return bool(self.made_of and self.made_of == claim["made_of"] and not unseen and is_kept)
 
 
-def of(request: Request, shipped: Sequence[object], inputs: Mapping[str, int]) -> Likeness:
-    """`shipped` names the code, the environment and the extra files by their contents."""
+def of(request: Request, python: str, shipped: Mapping[str, str], inputs: Mapping[str, int]) -> Likeness:
+    """`shipped` has the URIs of the code, the environment and the extra files."""
     asked = digest([Path(request.job).name, request.args, request.plain, request.chief, request.evaluator])
     try:
-        state = [_stamps(inputs), _earlier_model(request.args), _other_paths(request.args)]
+        state = [_stamps([*inputs, *shipped.values()]), _earlier_model(request.args), _other_paths(request.args)]
     except (BootstrapError, OSError) as error:
         logging.warning("cannot tell whether an earlier run of this name had the same inputs: %s", error)
         return Likeness(asked, None, inputs)
-    return Likeness(asked, digest([asked, shipped, request.variables, state]), inputs)
+    return Likeness(asked, digest([asked, python, shipped, request.variables, state]), inputs)
 
 
 def _stamps(uris: Iterable[str]) -> list[tuple[str, int, float]]:

@@ -29,7 +29,8 @@ DAEMON_VARIABLE = "YARN_BOOTSTRAP_DAEMON"
 class MiniCluster:
     """The cluster in the folder `root`, whichever process started it. Its daemons outlive that process.
 
-    They are namenode (namenode0 and namenode1 with HA), datanode, resourcemanager, nodemanager0, ... and kdc.
+    They are namenode (namenode0 and namenode1 with HA), datanode, datanode1, ..., resourcemanager, nodemanager0, ...
+    and kdc.
     """
 
     def __init__(self, root: Path | str) -> None:
@@ -147,7 +148,7 @@ class MiniCluster:
                 raise self._failure(first)
             for name in standbys:
                 shutil.copytree(self.root / first, self.root / name)
-        for name in (first, *standbys, "datanode", *self._named("nodemanager")):
+        for name in (first, *standbys, *self._named("datanode"), *self._named("nodemanager")):
             self._spawn(name, daemons[name].command)
         for name in daemons:
             self.start(name)
@@ -175,7 +176,7 @@ class MiniCluster:
             nodes = (self._ask("resourcemanager", "ws/v1/cluster/nodes?states=RUNNING")["nodes"] or {}).get("node", [])
             # The ResourceManager may still list the node's previous process.
             return any(n["nodeHTTPAddress"].endswith(address[-6:]) and n["lastHealthUpdate"] >= since for n in nodes)
-        if name == "datanode":
+        if name.startswith("datanode"):
             actors = json.loads(self._bean(name, "DataNode,name=DataNodeInfo").get("BPServiceActorInfo", "[]"))
             return any(actor["ActorState"] == "RUNNING" for actor in actors)
         state = self._bean(name, "NameNode,name=FSNamesystemState")

@@ -24,6 +24,10 @@ CLIENT_COMMANDS = {
     "dfs|fs": "fs.FsShell",
     "dfsadmin": "hdfs.tools.DFSAdmin",
     "haadmin": "hdfs.tools.DFSHAAdmin",
+    "ec": "hdfs.tools.ECAdmin",
+    "crypto": "hdfs.tools.CryptoAdmin",
+    "key": "crypto.key.KeyShell",
+    "rmadmin": "yarn.client.cli.RMAdminCLI",
     "fetchdt": "hdfs.tools.DelegationTokenFetcher",
     "application": "yarn.client.cli.ApplicationCLI application",
     "logs": "yarn.client.cli.LogsCLI",
@@ -50,12 +54,15 @@ class Options:
     kerberos: bool = False
     ha: bool = False
     settings: Mapping[str, str] = field(default_factory=dict)
+    datanodes: int = 1
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\d+\.\d+\.\d+", self.version):
             raise UsageError(f"a Hadoop version looks like 3.4.2, not {self.version!r}")
         if not 0 <= self.nodes <= MAX_NODES:
             raise UsageError(f"a minicluster has 0 to {MAX_NODES} nodes, not {self.nodes}")
+        if not 1 <= self.datanodes <= MAX_NODES:
+            raise UsageError(f"a minicluster has 1 to {MAX_NODES} DataNodes, not {self.datanodes}")
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,10 @@ def write_site(root: Path, options: Options) -> Plan:
         web = values["dfs.namenode.http-address" + (f".{NAMESERVICE}.{name}" if options.ha else "")]
         daemons[name] = daemon("hdfs.server.namenode.NameNode", web, own)
     daemons["datanode"] = daemon("hdfs.server.datanode.DataNode", values["dfs.datanode.http.address"])
+    for name in (f"datanode{n}" for n in range(1, options.datanodes)):
+        own = {f"dfs.datanode.{service}address": next(free) for service in ("", "ipc.", "http.")}
+        own["dfs.datanode.data.dir"] = f"file://{root}/{name}"
+        daemons[name] = daemon("hdfs.server.datanode.DataNode", own["dfs.datanode.http.address"], own)
     web = values["yarn.resourcemanager.webapp.address"]
     daemons["resourcemanager"] = daemon("yarn.server.resourcemanager.ResourceManager", web)
     for name in (f"nodemanager{n}" for n in range(options.nodes)):
@@ -144,7 +155,7 @@ def _base_settings(root: Path, free: Iterator[str]) -> dict[str, object]:
         "dfs.namenode.http-address": next(free),
         **{f"dfs.datanode.{service}address": next(free) for service in ("", "ipc.", "http.")},
         **{f"yarn.resourcemanager.{service}address": next(free) for service in services},
-        # One machine, one DataNode.
+        # One machine.
         "dfs.replication": 1,
         "dfs.client.block.write.replace-datanode-on-failure.policy": "NEVER",
         "dfs.datanode.hostname": "localhost",

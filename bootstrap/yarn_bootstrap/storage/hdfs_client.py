@@ -1,15 +1,18 @@
-"""One file system's hdfs-native client. Each call has a deadline, rides out an outage and fails with an OSError."""
+"""One file system's client, which is hdfs-native's or looks like it.
+
+Each call has a deadline, rides out an outage and fails with an OSError.
+"""
 
 import logging
 import os
 import socket
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import hdfs_native
 
-from yarn_bootstrap.errors import StorageUnavailable
+from yarn_bootstrap.errors import StorageUnavailable, UsageError
 from yarn_bootstrap.storage import hadoop_conf, hadoop_user, hdfs_errors, tokens, uris
 from yarn_bootstrap.storage.patience import VARIABLE, Deadline, NoAnswer, result, start, timeout
 
@@ -25,6 +28,11 @@ class Client:
         self._scheme, self._authority = scheme, authority
         self._settings = hadoop_conf.load()
         self._login = hadoop_user.keytab_login()
+        if (kind := os.environ.get(hadoop_user.CLIENT) or "native") not in ("native", "libhdfs"):
+            raise UsageError(f"{hadoop_user.CLIENT} is native or libhdfs, not {kind!r}")
+        self.is_native = kind == "native"
+        if self._login and not self.is_native:
+            raise UsageError("the libhdfs client takes no --keytab. Get a ticket with: kinit -kt KEYTAB PRINCIPAL")
         self.umask = hadoop_conf.umask(self._settings)
         self._native: dict[int, hdfs_native.Client] = {}  # by process, since its threads do not survive a fork
         self._silences = 0
@@ -65,6 +73,10 @@ class Client:
 
     def _connect(self) -> hdfs_native.Client:
         url, settings = self._address()
+        if not self.is_native:
+            from yarn_bootstrap.storage.libhdfs import client
+
+            return cast(hdfs_native.Client, client.Client(url, settings))
         keytab, principal = self._login or (None, None)
         # The client's own reader of site files knows no variables or includes, so it is given none to read.
         return hdfs_native.Client(url, settings, os.devnull, kerberos_principal=principal, kerberos_keytab=keytab)

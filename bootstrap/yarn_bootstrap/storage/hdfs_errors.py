@@ -12,7 +12,10 @@ _LOGIN = [
     ("Ticket expired|GSS_S_CREDENTIALS_EXPIRED", "The Kerberos ticket has expired. Run kinit"),
     ("InvalidToken", "The delegation token has expired or was cancelled. Submit the job again"),
     ("(?i)failed to load.*gssapi|libgssapi", "Kerberos needs libgssapi_krb5.so.2, which is not installed"),
-    ("GSS_S_NO_CRED|NoSASLMechanism", "There is no Kerberos ticket, and no token for this cluster. Run kinit"),
+    (
+        "GSS_S_NO_CRED|NoSASLMechanism|Client cannot authenticate via",
+        "There is no Kerberos ticket, and no token for this cluster. Run kinit",
+    ),
     (WANTS_KERBEROS, "HDFS wants Kerberos, which is not turned on {origin}. Check HADOOP_CONF_DIR"),
 ]
 _REFUSALS = [
@@ -59,5 +62,5 @@ def explain(error: Exception, uri: str) -> OSError | None:
 
 def summary(error: Exception) -> str:
     """The error's message, without the Java trace."""
-    text = re.sub(r'^((Fatal)?RPCError\("[^"]*", |\w+\()"', "", str(error))
+    text = re.sub(r'^((Fatal)?RPCError\("[^"]*", |\w+\()"|^[\w.]+Exception: ', "", str(error))
     return re.split(r'\\n|\n|"\)$', text)[0].replace('\\"', '"').strip() or type(error).__name__

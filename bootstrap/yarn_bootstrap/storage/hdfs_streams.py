@@ -133,7 +133,7 @@ class Writer(io.RawIOBase):
         Readers see the last block only once the NameNode counts it complete. From then on, taking the lease away
         just closes the file, and the client's own late call finds it closed.
         """
-        if patience.exiting or self._position == self._start:
+        if patience.exiting or self._position == self._start or not self._client.is_native:
             return self._file.close()
         closing = start(self._file.close)
         self._client.closing.add(closing)

@@ -13,6 +13,7 @@ from yarn_bootstrap.cluster.messages import PS
 from yarn_bootstrap.data import feed
 from yarn_bootstrap.errors import ClusterError, JobError
 from yarn_bootstrap.training import soundness, updates
+from yarn_bootstrap.training.bundles import bundle_reads
 from yarn_bootstrap.training.calls import Calls, leaves, ops_behind
 from yarn_bootstrap.training.gauges import Gauges
 from yarn_bootstrap.training.local_steps import LocalSteps
@@ -56,6 +57,10 @@ class Steps(tf.train.SessionRunHook):
     def begin(self) -> None:
         if self._local:
             self._local.build(self.variable, self._last)
+        elif train_ops := tf.get_collection(updates.BUNDLED):
+            with tf.control_dependencies(None):
+                self._fetches["step"] = tf.identity(self.variable)  # on the worker, so that it comes with the weights
+            bundle_reads([*train_ops, self._fetches["step"].op])  # only now, so that the job's export has none of it
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         if self._local:

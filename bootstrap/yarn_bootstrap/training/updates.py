@@ -16,6 +16,7 @@ from yarn_bootstrap.training.bundles import bundled
 from yarn_bootstrap.training.local_steps import LocalSteps
 
 COLLECTION = "yarn_bootstrap_update"  # holds the graph's Synchronous or LocalSteps, or None if it has no ps
+BUNDLED = "yarn_bootstrap_bundled"  # the training ops whose reads are worth bundling
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Apply = Callable[[list[Gradient]], tf.Operation]
@@ -34,7 +35,8 @@ def train_op(link: Link, gradients: Sequence[Gradient], variables: Sequence[tf.V
     if how == "async" and has_ps and not tf.resource_variables_enabled():
         arrived = bundled(gradients, variables)
         with tf.device(tf.train.get_global_step().device):  # or the ps would ask the worker before it counts the step
-            return apply(arrived)
+            tf.add_to_collection(BUNDLED, op := apply(arrived))
+            return op
     if how == "async":
         return apply(list(gradients))
     if any(tf.get_collection(COLLECTION)):

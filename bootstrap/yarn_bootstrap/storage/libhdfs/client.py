@@ -1,0 +1,177 @@
+"""Offers what our handler uses of hdfs-native's client.
+
+Bytes go through pyarrow. Names go straight to the Java client: libhdfs has no atomic rename, and pyarrow takes any
+failure to look at a path, a NameNode that is down among them, for the path's absence.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow
+import pyarrow.fs
+
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.storage import uris
+from yarn_bootstrap.storage.libhdfs import java, setup
+
+_FS = "org/apache/hadoop/fs/"
+_PATH, _STRING, _RENAME = f"L{_FS}Path;", "Ljava/lang/String;", f"{_FS}Options$Rename"
+_CONFIGURATION = "org/apache/hadoop/conf/Configuration"
+_NETWORK = re.compile(
+    r"java\.net\.|java\.nio\.channels\.|EOFException|Failed on local exception|BlockMissing|ConnectTime"
+)
+_QUICK = {
+    "ipc.client.connect.max.retries": "0",
+    "ipc.client.connect.max.retries.on.timeouts": "0",
+}  # we do the retrying
+
+_owner: list[int] = []  # the process that has the JVM
+_everlasting: list[object] = []  # pyarrow would disconnect as Python exits, when the JVM may be gone
+
+
+class Status(NamedTuple):
+    path: str
+    length: int
+    isdir: bool
+    modification_time: int
+
+
+def _error(text: str) -> Exception:
+    """Of the kinds that hdfs-native raises: an OSError if it may pass, and else a RuntimeError with Java's words."""
+    if "Path is not a file" in text:
+        return IsADirectoryError(text)
+    passes = _NETWORK.search(text) and not re.search("AccessControlException|InvalidToken|GSS", text)
+    return (
+        ConnectionError(text) if passes else FileNotFoundError(text) if "FileNotFound" in text else RuntimeError(text)
+    )
+
+
+@functools.cache
+def _libjvm() -> Path:
+    return setup.prepare()
+
+
+@contextlib.contextmanager
+def _through_pyarrow() -> Iterator[None]:
+    """pyarrow gives only an errno. libhdfs has the cause, from Hadoop 3 on."""
+    _refuse_fork()
+    try:
+        yield
+    except OSError as error:
+        libhdfs = ctypes.CDLL(f"{os.environ['ARROW_LIBHDFS_DIR']}/libhdfs.so")
+        if last_cause := getattr(libhdfs, "hdfsGetLastExceptionRootCause", None):
+            last_cause.restype = ctypes.c_char_p
+        raise _error(cause.decode(errors="replace")) if last_cause and (cause := last_cause()) else error from None
+
+
+def _refuse_fork() -> None:
+    _owner[:] = _owner or [os.getpid()]
+    if _owner != [os.getpid()]:
+        raise UsageError("the libhdfs client does not work after a fork. Spawn the process, or use the default client.")
+
+
+class Client:
+    def __init__(self, url: str, settings: Mapping[str, str]) -> None:
+        self.inner, settings = self, {**settings, **_QUICK, "fs.defaultFS": url}
+        _libjvm()
+        with _through_pyarrow():
+            self._arrow = pyarrow.fs.HadoopFileSystem("default", 0, replication=0, extra_conf=settings)
+        _everlasting.append(self._arrow)
+        with self._java() as jvm:
+            conf = jvm.new(_CONFIGURATION, "()V")
+            for key, value in settings.items():
+                jvm.call(conf, "set", f"({_STRING}{_STRING})V", key, value)
+            signature = f"(L{_CONFIGURATION};)L{_FS}FileSystem;"
+            self._fs = jvm.keep(jvm.call_static(f"{_FS}FileSystem", "newInstance", signature, conf))
+
+    @contextlib.contextmanager
+    def _java(self) -> Iterator[java.Java]:
+        _refuse_fork()
+        try:
+            with java.attached(_libjvm()) as jvm:
+                yield jvm
+        except java.JavaError as error:
+            raise _error(str(error)) from None
+
+    def _ask(self, jvm: java.Java, method: str, signature: str, path: str, *args: int) -> Any:
+        return jvm.call(self._fs, method, f"({_PATH}{signature}", _path(jvm, path), *args)
+
+    def get_file_info(self, path: str) -> Status:
+        with self._java() as jvm:
+            return _status(jvm, self._ask(jvm, "getFileStatus", f")L{_FS}FileStatus;", path))
+
+    def list_status(self, path: str) -> list[Status]:
+        with self._java() as jvm:
+            return [
+                _status(jvm, each) for each in jvm.items(self._ask(jvm, "listStatus", f")[L{_FS}FileStatus;", path))
+            ]
+
+    def mkdirs(self, path: str, permission: int, create_parent: bool) -> None:
+        """The Java client applies the umask itself."""
+        if not create_parent:
+            self.get_file_info(uris.parent(path))
+        with self._java() as jvm:
+            self._ask(jvm, "mkdirs", ")Z", path)
+
+    def delete(self, path: str, recursive: bool) -> bool:
+        with self._java() as jvm:
+            return bool(self._ask(jvm, "delete", "Z)Z", path, recursive))
+
+    def rename(self, src: str, dst: str, overwrite: bool) -> None:
+        with self._java() as jvm:
+            how = jvm.call_static(_RENAME, "valueOf", f"({_STRING})L{_RENAME};", "OVERWRITE" if overwrite else "NONE")
+            self._ask(jvm, "rename", f"{_PATH}[L{_RENAME};)V", src, _path(jvm, dst), jvm.array_of(_RENAME, how))
+
+    def recover_lease(self, path: str) -> bool:
+        with self._java() as jvm:
+            return bool(self._ask(jvm, "recoverLease", ")Z", path))
+
+    def read(self, path: str) -> "_File":
+        with _through_pyarrow():
+            file = self._arrow.open_input_file(path)
+            return _File(file, file.size())
+
+    def create(self, path: str, options: object) -> "_File":
+        with _through_pyarrow():
+            return _File(self._arrow.open_output_stream(path, compression=None))
+
+    def append(self, path: str) -> "_File":
+        with _through_pyarrow():
+            return _File(self._arrow.open_append_stream(path, compression=None))
+
+
+def _path(jvm: java.Java, path: str) -> int:
+    return jvm.new(f"{_FS}Path", f"({_STRING})V", path)
+
+
+def _status(jvm: java.Java, status: int) -> Status:
+    uri = jvm.call(jvm.call(status, "getPath", f"(){_PATH}"), "toUri", "()Ljava/net/URI;")
+    return Status(
+        jvm.text(jvm.call(uri, "getPath", f"(){_STRING}")),
+        jvm.call(status, "getLen", "()J"),
+        bool(jvm.call(status, "isDirectory", "()Z")),
+        jvm.call(status, "getModificationTime", "()J"),
+    )
+
+
+class _File:
+    def __init__(self, file: pyarrow.NativeFile, size: int = 0) -> None:
+        self._file, self.size = file, size
+
+    def read_range(self, offset: int, size: int) -> bytes:
+        with _through_pyarrow():
+            return bytes(self._file.read_at(size, offset))
+
+    def write(self, data: bytes) -> None:
+        with _through_pyarrow():
+            self._file.write(data)
+
+    def close(self) -> None:
+        with _through_pyarrow():
+            self._file.close()

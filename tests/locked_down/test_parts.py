@@ -1,0 +1,74 @@
+"""Deadlines, token files, the umask and the choice of GPUs, with no cluster."""
+
+import math
+import os
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+from yarn_bootstrap.cluster.deadlines import Deadlines
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.storage import hadoop_conf, tokens
+
+DAY = 86400
+CHOOSE = """
+import os, sys
+from yarn_bootstrap.cluster import gpus
+notes = []
+gpus.choose(sys.argv[1], "it", notes.append)
+print(os.environ.get(gpus.VISIBLE), *notes, sep="|", flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize(("life", "warned", "stopped"), [(7 * DAY, 6 * DAY, 7 * DAY - 360), (200, 100, 150)])
+def test_the_warning_comes_before_the_stop_and_that_before_the_tokens_end(life, warned, stopped):
+    deadlines = Deadlines()
+    deadlines.follow_tokens(life, 0, stop_seconds=300)
+    seen = []
+    for now in (warned - 1, warned, stopped - 1, stopped):
+        notes = []
+        seen.append((deadlines.check(math.inf, now, notes.append), len(notes)))
+    assert seen == [(False, 0), (False, 1), (False, 1), (True, 1)]
+
+
+def test_a_token_file_that_is_cut_off_anywhere_is_refused(tmp_path, monkeypatch):
+    identifier = b"\0\x03ann\x04yarn\x00\x01\x8e\x27\x10\x01\x01"
+    fields = [b"name", identifier, b"password", tokens.HDFS.encode(), b"ha-hdfs:a"]
+    data = b"HDTS\0\x01" + b"".join(bytes([len(field)]) + field for field in fields)
+    monkeypatch.setenv(tokens.VARIABLE, str(path := tmp_path / "tokens"))
+    path.write_bytes(data)
+    assert tokens.current() == [(tokens.HDFS, "ha-hdfs:a", "ann", 10)]
+    for size in range(len(data)):
+        path.write_bytes(data[:size])
+        with pytest.raises(UsageError, match="no readable token file"):
+            tokens.current()
+
+
+@pytest.mark.parametrize(("text", "mask"), [("077", 0o77), ("0027", 0o27), ("u=rwx,g=rx,o=", 0o27), ("a=rwx,o-w", 2)])
+def test_hadoops_umask(text, mask):
+    assert hadoop_conf.umask({"fs.permissions.umask-mode": text}) == mask
+
+
+def choices(roles, devices, wanted):
+    """Each task is a process that lives on while the next chooses."""
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(devices), "YARN_BOOTSTRAP_GPUS": str(wanted)}
+    tasks, said = [], []
+    for role in roles:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        tasks.append(subprocess.Popen([sys.executable, "-c", CHOOSE, role], env=env, text=True, **pipes))
+        said.append(tasks[-1].stdout.readline().strip().split("|"))
+    for task in tasks:
+        task.communicate(timeout=30)
+    return said
+
+
+def test_each_worker_gets_its_own_gpu_and_the_ps_none():
+    a, b = (uuid.uuid4().hex for _ in "ab")
+    assert choices(["ps", "worker", "evaluator", "worker"], [a, b], 1) == [[""], [a], [""], [b]]
+    ps, first, (device, note) = choices(["ps", "worker", "worker"], [a], 1)
+    assert (ps, first, device) == ([""], [a], a) and "shares GPUs with other workers" in note
+    assert choices(["ps", "worker"], [a, b], 0) == [[""], [f"{a},{b}"]]
+    assert "finds none" in choices(["worker"], [], 1)[0][1]

@@ -1,0 +1,54 @@
+"""When a submission counts as a repeat. The default file system is local disk here."""
+
+import os
+
+import pytest
+
+from support.records import write_ids
+from yarn_bootstrap.cluster.status import blank
+from yarn_bootstrap.launch import paths, sameness
+from yarn_bootstrap.launch.request import Request
+
+
+@pytest.fixture(autouse=True)
+def no_cluster(tmp_path, monkeypatch):
+    monkeypatch.setenv("HADOOP_CONF_DIR", str(tmp_path))
+
+
+def likeness(*args, **settings):
+    request = Request("job", list(args), **settings)
+    return sameness.of(request, "python", {}, paths.check_data(args, on_cluster=True))
+
+
+def test_what_makes_another_run(tmp_path):
+    write_ids(tmp_path / "data/part-0", [1])
+    write_ids(tmp_path / "side/words", [1])
+    args = [f"--data_dir={tmp_path}/data", "--vocabulary", f"{tmp_path}/side", f"--ckp_dir={tmp_path}/model"]
+    seen = [likeness(*args).made_of]
+    write_ids(tmp_path / "model/checkpoint", [1])
+    assert likeness(*args, workers=5).made_of == seen[0]
+
+    for change in (
+        lambda: os.utime(tmp_path / "data/part-0", (0, 0)),
+        lambda: write_ids(tmp_path / "data/part-1", [2]),
+        lambda: os.utime(tmp_path / "side/words", (0, 0)),
+        lambda: args.append("--epochs=2"),
+    ):
+        change()
+        seen.append(likeness(*args).made_of)
+    seen.append(likeness(*args, variables={"A": "1"}).made_of)
+    assert len(set(seen)) == 6 and None not in seen
+    assert likeness(f"--input={tmp_path}/data/part-*").made_of is None
+
+
+def test_a_result_does_not_count_if_its_export_is_gone_or_it_read_other_files(tmp_path):
+    write_ids(tmp_path / "data/part-0", [1])
+    ours = likeness(f"--data_dir={tmp_path}/data")
+
+    def counts(files, export=None):
+        earlier = blank("a", provenance={"inputs": {"count": len(files), "files": files}}, export_dir=export)
+        return ours.is_repeat_of({"made_of": ours.made_of}, earlier)
+
+    assert counts(list(ours.inputs), str(tmp_path))
+    assert not counts(list(ours.inputs), str(tmp_path / "gone"))
+    assert not counts([*ours.inputs, "hdfs:///named/in/the/code"])

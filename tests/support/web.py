@@ -1,0 +1,29 @@
+"""Fetches pages from loopback, by hand or in real Chromium."""
+
+import contextlib
+import shutil
+import urllib.request
+
+
+def get(url, **headers):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())
+    with opener.open(urllib.request.Request(url, headers=headers), timeout=30) as reply:
+        return reply.read().decode()
+
+
+@contextlib.contextmanager
+def browser():
+    """A tab, and the list of all that it has asked for."""
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium")
+    assert path, "this test needs `chromium` on PATH"
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server"]
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=path, args=flags).new_page(
+            viewport={"width": 1200, "height": 640}
+        )
+        tab.set_default_timeout(90_000)
+        asked = []
+        tab.on("request", lambda request: asked.append(request.url))
+        yield tab, asked

@@ -1,0 +1,88 @@
+"""A run's log and its history."""
+
+import itertools
+import random
+
+import pytest
+
+from yarn_bootstrap.cluster import charts, history, journal, output
+from yarn_bootstrap.cluster.status import blank
+
+
+def texts(lines):
+    return [line.text for line in lines]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_follower_sees_each_line_once_across_segments_and_masters(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(journal, "SEGMENT_BYTES", 600)
+    rng, numbers, folder = random.Random(seed), itertools.count(), str(tmp_path)
+    follower, said, heard = journal.Follower(folder), [], []
+    for _ in range(2):
+        log = journal.Journal()
+        for end in range(1, 40):
+            said += (lines := [str(next(numbers)) for _ in range(rng.randrange(9))])
+            for _ in range(rng.choice([1, 2])):
+                log.receive("worker", 0, "worker_0", end, lines)
+            if rng.random() < 0.5:
+                log.save(folder)
+                heard += texts(follower.new_lines())
+        log.save(folder)
+    assert heard + texts(follower.new_lines()) == said == texts(journal.Follower(folder).new_lines())
+
+
+def test_a_flood_keeps_its_start_and_its_end_and_says_what_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "SEGMENT_BYTES", 100)
+    monkeypatch.setattr(journal, "SEGMENTS", 4)
+    log = journal.Journal()
+    log.add("ps", 0, "ps_0", map(str, range(20)))
+    log.save(str(tmp_path))
+    assert texts(journal.Follower(str(tmp_path)).new_lines()) == [
+        *["0", "1", "older lines were dropped, beyond 4 MiB"],
+        *["16", "17", "18", "19"],
+    ]
+
+
+def test_a_failed_save_loses_nothing(tmp_path):
+    log, folder = journal.Journal(), tmp_path / "logs"
+    folder.touch()
+    log.add("ps", 0, "ps_0", ["a"])
+    with pytest.raises(NotADirectoryError):
+        log.save(str(folder))
+    folder.unlink()
+    log.save(str(folder))
+    assert texts(journal.Follower(str(folder)).new_lines()) == ["a"]
+
+
+def test_output_waits_for_a_lines_end_and_skips_a_backlog(tmp_path, monkeypatch):
+    monkeypatch.setattr(output, "BACKLOG_BYTES", 20)
+    with (tmp_path / "log").open("wb", buffering=0) as file:
+        reader = output.Output(tmp_path / "log")
+        file.write(b"one\n\xc3")
+        assert reader.new_lines(partial=False) == ["one"]
+        file.write(b"\xa9\xff")
+        assert reader.new_lines(partial=True) == ["é\ufffd"]
+        file.write(b"a" * 100 + b"\nlast\n")
+        assert reader.new_lines(False) == ["a" * 20, "[66 bytes are left out: they came too fast]"]
+        assert [*reader.new_lines(False), *reader.new_lines(False)][1] == "last"
+
+
+def test_a_long_history_is_bounded_and_keeps_rare_measures():
+    kept = history.History()
+    for second in range(20_000):
+        gauges = {"test_accuracy": second // 5000} if second >= 5000 else {}
+        kept.add(blank("a", global_step=second, examples=7 * second, loss=1.0, gauges=gauges), second)
+    values = [point["values"] for point in kept.points]
+    assert history.POINTS / 2 <= len(values) <= history.POINTS and kept.points[-1]["step"] > 19_900
+    assert [each["test_accuracy"] for each in values if "test_accuracy" in each] == [1, 2, 3]
+    assert {each[history.EXAMPLES] for each in values} == {7}
+
+
+def test_an_axis_encloses_any_values():
+    rng = random.Random(0)
+    for _ in range(2000):
+        low = rng.choice([0, rng.uniform(-1, 1) * 10 ** rng.randrange(-30, 30)])
+        high = low + rng.choice([0, abs(low) * 1e-9, 10 ** rng.uniform(-30, 30)])
+        levels = charts.ticks(low, high)
+        slack = (levels[-1] - levels[0]) * 1e-6
+        assert 2 <= len(levels) <= 7 and levels[0] - slack <= low <= high <= levels[-1] + slack and slack > 0
