@@ -12,6 +12,7 @@ acls: {enable: true}  # only you may see the application's pages, or kill it
 
 master:
   resources: {memory: 1 GiB, vcores: 1}
+  env: {JDK_JAVA_OPTIONS: --add-opens=java.base/java.util=ALL-UNNAMED}  # lets Skein link to the run's page
   files: &files
     environment: environment.tar.gz  # relative to this file; an hdfs:// URI saves the upload
     # my_job.py: ../my_job.py

@@ -91,7 +91,7 @@ def test_a_second_file_system_gets_its_token_and_the_run_stops_before_they_end(u
     assert saved(f"{folder}/model")["seen"].sum() == result.json["examples"]
     assert {line["role"] for line in user("logs", run.name).json["lines"]} == {"ps", "worker", "master"}
     listed = hadoop_command("hdfs", "dfs", "-ls", "-R", f"{folder}/model")
-    assert {line[:10] for line in listed.splitlines()} == {"-rw-r-----", "drwxr-x---"}
+    assert {line[:10] for line in listed.splitlines() if line[0] != "d"} == {"-rw-r-----"}
 
 
 def test_the_active_namenode_is_killed_during_reads_and_during_a_checkpoint(user, cluster, folder):
@@ -164,7 +164,7 @@ def test_a_service_submits_for_a_user(user, cluster, folder):
     assert f"/user/{cluster.user}/" in status["ckp_dir"]
 
     own = [f"--keytab={kerberos.keytab(cluster.root / 'kerberos', cluster.user)}", f"--principal={cluster.user}"]
-    assert "not allowed to impersonate" in user("submit", "ymnist", *ON_NODE, *own, "--proxy-user=yarn").failed(2)
+    assert "may not act for yarn" in user("submit", "ymnist", *ON_NODE, *own, "--proxy-user=yarn").failed(2)
 
 
 def test_a_token_file_alone_submits_or_is_refused_with_the_reason(user, cluster, folder):

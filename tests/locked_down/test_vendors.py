@@ -92,10 +92,14 @@ def hdfs(*args):
     subprocess.run(["hdfs", *args], check=True, timeout=100)
 
 
+def code_folder(folder, policy):
+    hdfs("ec", "-enablePolicy", "-policy", policy)
+    hdfs("ec", "-setPolicy", "-path", folder, "-policy", policy)
+
+
 @pytest.mark.slow
 def test_a_job_reads_and_saves_in_an_erasure_coded_folder(user, folder):
-    hdfs("ec", "-enablePolicy", "-policy", "RS-3-2-1024k")
-    hdfs("ec", "-setPolicy", "-path", folder, "-policy", "RS-3-2-1024k")
+    code_folder(folder, "RS-3-2-1024k")
     storage.write_bytes(f"{folder}/file", BLOCKS)
     files.append(f"{folder}/file", b"more")
     assert storage.read_bytes(f"{folder}/file") == BLOCKS + b"more"
@@ -107,19 +111,10 @@ def test_a_job_reads_and_saves_in_an_erasure_coded_folder(user, folder):
 
 
 @pytest.mark.slow
-def test_a_code_that_the_default_client_lacks_is_refused_by_name(folder, tmp_path):
-    hdfs("ec", "-enablePolicy", "-policy", "XOR-2-1-1024k")
-    hdfs("ec", "-setPolicy", "-path", folder, "-policy", "XOR-2-1-1024k")
-    (tmp_path / "file").write_bytes(BLOCKS)
-    hdfs("dfs", "-put", str(tmp_path / "file"), folder)
-    for action in (lambda: storage.read_bytes(f"{folder}/file"), lambda: storage.write_bytes(f"{folder}/new", BLOCKS)):
-        with pytest.raises(OSError, match=r"erasure.*libhdfs"):
-            action()
-
-
-@pytest.mark.slow
-def test_an_encryption_zone_with_no_kms_is_refused_by_name_and_works_with_libhdfs(user, folder, libhdfs):
+def test_an_encryption_zone_with_no_kms_is_refused_by_name_and_works_with_libhdfs(user, _cluster, folder, libhdfs):
     hdfs("key", "create", "zone")
+    _cluster.kill("namenode")  # it reads the keys only as it starts
+    _cluster.start("namenode")
     hdfs("crypto", "-createZone", "-keyName", "zone", "-path", folder)
     with pytest.raises(OSError, match=r"encryption zone.*libhdfs"):
         storage.write_bytes(f"{folder}/file", b"plain")
@@ -128,3 +123,24 @@ def test_an_encryption_zone_with_no_kms_is_refused_by_name_and_works_with_libhdf
     assert user("data", "mnist", f"{folder}/mnist", env=env).code == 0
     assert user("data", "check", f"{folder}/mnist", env=env).json["records"] == 5000
     assert "encryption zone" in user("data", "check", f"{folder}/mnist").failed()
+
+
+@pytest.mark.slow
+def test_a_lost_block_is_rebuilt_or_its_code_is_named(_cluster, folder, tmp_path, libhdfs, in_new_process):
+    stripes = BLOCKS[: 6 * 2**20]
+    (tmp_path / "file").write_bytes(stripes)
+    for policy in ("RS-3-2-1024k", "XOR-2-1-1024k"):
+        storage.makedirs(f"{folder}/{policy[0]}")
+        code_folder(f"{folder}/{policy[0]}", policy)
+    storage.write_bytes(f"{folder}/R/file", stripes)
+    hdfs("dfs", "-put", str(tmp_path / "file"), f"{folder}/X")
+    for block in _cluster.root.rglob("finalized/**/blk_-*[0-9]"):
+        if int(block.name[4:]) % 16 == 0:  # the first of its group
+            block.unlink()
+
+    assert storage.read_bytes(f"{folder}/R/file") == stripes
+    with pytest.raises(OSError, match=r"erasure code.*XOR.*libhdfs"):
+        storage.read_bytes(f"{folder}/X/file")
+    same = f"open('{tmp_path}/file', 'rb').read() == storage.read_bytes"
+    code = f"raise SystemExit([{same}(f'{folder}/{{kind}}/file') for kind in 'RX'])"
+    assert in_new_process(code, **LIBHDFS, ARROW_LIBHDFS_DIR=str(libhdfs)) == "[True, True]"

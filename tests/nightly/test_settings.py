@@ -73,7 +73,7 @@ def test_the_spec_carries_placement_and_keeps_values_out_of_yarns_hands(user, ha
     }
     assert (spec.tags, spec.file_systems) == ({"a", "b", "yarn-bootstrap"}, ["hdfs://other:8020", "hdfs://third"])
     assert spec.acls == skein.ACLs(enable=True) and "words" in spec.services["ps"].files
-    assert not spec.master.env and not spec.services["worker"].env
+    assert "SECRET" not in spec.master.env and not spec.services["worker"].env
     script = spec.services["worker"].script.rpartition("exec")[0] + 'echo "$SECRET"'
     assert user.start("bash", "-c", script, env={"SECRET": ""}).result().out == secret + "\n"
     assert spec.master.script.count("touch owned") == 1 and not (user.folder / "owned").exists()

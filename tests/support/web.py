@@ -21,9 +21,9 @@ def browser():
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server"]
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=path, args=flags).new_page(
-            viewport={"width": 1200, "height": 640}
+            viewport={"width": 1200, "height": 720}
         )
-        tab.set_default_timeout(90_000)
+        tab.set_default_timeout(60_000)
         asked = []
         tab.on("request", lambda request: asked.append(request.url))
         yield tab, asked

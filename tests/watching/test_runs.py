@@ -25,7 +25,7 @@ TALKING, MARKUP = JOBS / "talking.py", "</pre><script>document.title='owned'</sc
 
 def charted(board, run, tag):
     base, _, query = board.partition("?")
-    if tag not in json.loads(get(f"{base}data/plugin/scalars/tags?{query}")).get(run.replace("%20", " "), {}):
+    if tag not in json.loads(get(f"{base}data/plugin/scalars/tags?{query}")).get(run, {}):
         return []
     return [step for _, step, _ in json.loads(get(f"{base}data/plugin/scalars/scalars?run={run}&tag={tag}&{query}"))]
 
@@ -44,7 +44,7 @@ def test_a_local_run_from_python_is_watched_and_times_out(user, monkeypatch):
             with pytest.raises(urllib.error.HTTPError, match="403"):
                 get(status["page"], Host="rebound.example")
             until("TensorBoard's charts", lambda: charted(status["tensorboard"], "summaries/worker-1", "own_steps"))
-            until("ours", lambda: charted(status["tensorboard"], "run%20000001", "loss"))
+            until("ours", lambda: charted(status["tensorboard"], "run-000001", "loss"))
             first = status["tasks"][2]["pid"]
             user.start("kill", "-9", first).result()
             until("its return", lambda: [r["seconds"] for r in api.status("talk")["restart_log"] if r["seconds"]])
@@ -78,7 +78,7 @@ def test_the_page_and_tensorboard_through_the_proxy_in_chromium(user, hadoop, hd
 
     with browser() as (tab, asked):
         tab.goto(status["page"].replace("pages/page/", "overview"))
-        tab.get_by_text("Pages").click()
+        tab.get_by_text("Service Pages").click()
         tab.get_by_role("link", name="Run", exact=True).click()
         tab.locator("#log-worker-1 summary").click()
         asked.clear()
@@ -93,8 +93,9 @@ def test_the_page_and_tensorboard_through_the_proxy_in_chromium(user, hadoop, hd
         assert set(asked) == {tab.url}
         tab.screenshot(path=tmp_path / "page.png")
 
-        tab.get_by_role("link", name="TensorBoard").click()
-        tab.locator("scalar-card", has_text="loss").locator("line-chart").first.wait_for()
+        with tab.expect_response(lambda reply: "tag=examples" in reply.url) as reply:
+            tab.get_by_role("link", name="TensorBoard").click()
+        assert reply.value.json()[-1][2] > 0
         steps = until("its own summaries", lambda: charted(status["tensorboard"], "summaries/worker-0", "own_steps"))
         until("newer ones", lambda: charted(status["tensorboard"], "summaries/worker-0", "own_steps")[-1] > steps[-1])
         tab.screenshot(path=tmp_path / "tensorboard.png")
@@ -115,7 +116,7 @@ def test_the_page_and_tensorboard_through_the_proxy_in_chromium(user, hadoop, hd
             stack.enter_context(socket.create_server(("127.0.0.1", 6006)))
         boards = [user.start(*COMMAND, "tensorboard", run.name, "--json") for _ in "ab"]
         urls = {json.loads(until("its address", lambda each=each: each.out))["url"] for each in boards}
-        assert len(urls) == 2 and all(until("a chart", lambda u=u: charted(u, "run%20000001", "loss")) for u in urls)
+        assert len(urls) == 2 and all(until("a chart", lambda u=u: charted(u, "run-000001", "loss")) for u in urls)
         boards[0].process.send_signal(signal.SIGINT)
         assert boards[0].result().code == 0
 

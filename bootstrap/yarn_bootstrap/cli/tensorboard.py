@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--port is at most 65535, not {args.port}")
     ckp_dir = _checkpoints_of(args.run)
     logdir = storage.qualify(args.logdir, on_cluster=False) if args.logdir else ckp_dir
-    with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-", ignore_cleanup_errors=True) as copy:
+    scratch = Path.cwd() if "CONTAINER_ID" in os.environ else None  # which YARN removes, however we end
+    with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-", dir=scratch, ignore_cleanup_errors=True) as copy:
         mirror = board.Mirror(ckp_dir, logdir, Path(copy))
         mirror.refresh()
         url = board.serve(Path(copy), args.port)

@@ -80,8 +80,7 @@ def _charts(status: Status, points: Sequence[history.Point], started: float) -> 
     groups: dict[str, dict[str, list[tuple[float, float]]]] = {"Loss": {}, "Accuracy": {}, "Throughput": {}}
     for point in points:
         for name, value in point["values"].items():
-            if not name.startswith("best_"):
-                groups.setdefault(_group_of(name), {}).setdefault(name, []).append((point["time"] - started, value))
+            groups.setdefault(_group_of(name), {}).setdefault(name, []).append((point["time"] - started, value))
     seconds = max(4, points[-1]["time"] - started if points else 0)
     marks = [restart["time"] - started for restart in status["restart_log"]]
     shown = list(groups.items())[: 3 + OTHER_CHARTS]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import sys
 import time
 import types
@@ -26,16 +27,22 @@ def serve(folder: Path, port: int | None) -> str:
     """Start it on loopback, and return its address. With no `port` it takes 6006, or the next that is free."""
     require()
     sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")  # how its own builds do without TensorFlow
-    from tensorboard import program
+    from tensorboard import default, program
 
     for name in ("tensorboard", "werkzeug"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    board = program.TensorBoard()
+    is_proxied = "SKEIN_APPMASTER_ADDRESS" in os.environ
+    board = program.TensorBoard([each for each in default.get_plugins() if not (is_proxied and _sends_json(each))])
     board.configure(logdir=str(folder), host="127.0.0.1", port=port, reload_interval=REFRESH_SECONDS, load_fast="false")
     try:
         return str(board.launch())
     except program.TensorBoardServerException as error:
         raise UsageError(f"{error.msg}. Give another --port.") from error
+
+
+def _sends_json(plugin: Any) -> bool:
+    """YARN's proxy fails on a query that holds JSON. The older dashboards show the same with plain queries."""
+    return any(name in plugin.__module__ for name in ("metrics_plugin", "hparams_plugin"))
 
 
 class Mirror:
@@ -75,7 +82,7 @@ class Mirror:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         name = storage.name(storage.parent(entry.uri)).removesuffix(journal.folder_of(""))
-        seen, until, writer = self._charted.get(name) or (None, 0.0, EventFileWriter(str(self._copy / f"run {name}")))
+        seen, until, writer = self._charted.get(name) or (None, 0.0, EventFileWriter(str(self._copy / f"run-{name}")))
         if entry != seen:
             for point in documents.read(entry.uri, history.VERSION)["points"]:
                 if point["time"] > until:

@@ -14,7 +14,7 @@ from yarn_bootstrap.cluster.messages import EVALUATOR, PS, WORKER
 from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.cluster.supervisor import Supervisor
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.launch import display, names, paths, provenance
+from yarn_bootstrap.launch import display, names, paths, provenance, spec
 from yarn_bootstrap.launch.oversight import Oversight
 from yarn_bootstrap.launch.request import RUNS_FOLDER, Request, check_job
 from yarn_bootstrap.storage import hadoop_conf, hadoop_user
@@ -69,9 +69,10 @@ def supervise(job: str, args: list[str], **settings: Any) -> int:
 
 
 def _proxied(app: Application, name: str, url: str) -> str:
-    """Link to a page from the application's own, and return its address behind the ResourceManager."""
+    """A page's address behind the ResourceManager. Skein links to the run's page, and that to TensorBoard."""
     is_board = name == "tensorboard"
-    address = app.ui.add_page(name, url, "TensorBoard" if is_board else "Run").address
+    may_link = all(value in os.environ.get(key, "") for key, value in spec.LINKS_ENV.items())
+    address = app.ui.add_page(name, url, "Run" if may_link and not is_board else None).address
     # YARN's proxy passes on no POST, which TensorBoard then does without. With no Kerberos, a name is enough.
     query = {"tensorboardColab": "true"} if is_board else {}
     query |= {} if hadoop_user.is_secure(settings := hadoop_conf.load()) else {"user.name": hadoop_user.user(settings)}

@@ -1,6 +1,7 @@
 """What a launcher sets up around its supervisor: the page, TensorBoard, and an eye on the delegation tokens."""
 
 import json
+import math
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ from typing import Self
 
 from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.cluster.supervisor import Supervisor
-from yarn_bootstrap.errors import ClusterError
+from yarn_bootstrap.errors import ClusterError, UsageError
 from yarn_bootstrap.launch.request import Request
 from yarn_bootstrap.launch.web import PageServer
 from yarn_bootstrap.storage import tokens
@@ -19,8 +20,12 @@ Publish = Callable[[str, str], str]  # from a page's name and its address on loo
 
 
 def follow_tokens(supervisor: Supervisor, request: Request) -> None:
-    if ends := [token.end for token in tokens.current() if token.kind != tokens.YARN]:
-        supervisor.deadlines.follow_tokens(min(ends), time.time(), request.limits.stop_timeout)
+    try:
+        end = min((token.end for token in tokens.current()), default=math.inf)
+    except UsageError as error:
+        return supervisor.note(f"the run cannot tell when its tokens end: {error}")
+    if end < math.inf:
+        supervisor.deadlines.follow_tokens(end, time.time(), request.limits.stop_timeout)
 
 
 class Oversight:

@@ -22,6 +22,8 @@ MASTER_MIB = 1024  # for Skein's JVM and the supervisor
 TENSORBOARD_MIB = 512
 GROWTH = 4  # the default cap on a task's memory, as a multiple of what was asked for
 NO_PYTHON, NO_PACKAGE = 86, 87  # exit codes of the master's script, which Skein passes on when nothing else can speak
+# Without it, on Java 17, a link to one of our pages breaks Skein's own. Java 8 ignores the variable.
+LINKS_ENV = {"JDK_JAVA_OPTIONS": "--add-opens=java.base/java.util=ALL-UNNAMED"}
 _FILE_SYSTEM = re.compile(r"\b(?:hdfs|viewfs)://[\w.:\[\]-]+(?![\w@{$])")
 
 
@@ -90,6 +92,7 @@ def build(
             resources=skein.Resources(MASTER_MIB + TENSORBOARD_MIB * request.tensorboard, 1),
             script=f"{master_prelude(environment, code, variables)}exec {python} -m yarn_bootstrap {master}\n",
             files=files,
+            env=LINKS_ENV,
         ),
     )
 

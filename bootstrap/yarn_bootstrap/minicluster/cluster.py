@@ -129,8 +129,9 @@ class MiniCluster:
 
     def makedirs(self, path: str) -> None:
         """Make a folder on HDFS, as the user."""
-        if self._plan.options.kerberos or self._plan.options.ha:
-            self._hdfs("dfs", "-mkdir", "-p", path)
+        options = self._plan.options
+        if options.kerberos or options.ha or options.version.startswith("2."):
+            self._hdfs("dfs", "-Dfs.permissions.umask-mode=022", "-mkdir", "-p", path)
         else:  # this way needs no JVM
             self._ask("namenode", f"webhdfs/v1{urllib.parse.quote(path)}?op=MKDIRS&user.name={self.user}", "PUT")
 

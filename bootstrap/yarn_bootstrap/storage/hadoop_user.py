@@ -22,14 +22,17 @@ def user(settings: dict[str, str]) -> str:
     # A container may run under the NodeManager's account, and has no ticket. YARN sets USER to the submitter.
     submitter = os.environ.get("USER") if "CONTAINER_ID" in os.environ else None
     if is_secure(settings):  # Hadoop ignores HADOOP_USER_NAME under Kerberos
-        holder = next((token.owner for token in tokens.current() if token.kind == tokens.HDFS), "")
-        known = os.environ.get(PROXY_USER) or submitter or re.split("[/@]", holder or principal())[0]
+        known = os.environ.get(PROXY_USER) or submitter or re.split("[/@]", _token_owner() or principal())[0]
     else:
         known = os.environ.get("HADOOP_USER_NAME") or submitter or ""
     try:
         return known or pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:
         raise UsageError(f"user id {os.geteuid()} has no name to give to HDFS. Set HADOOP_USER_NAME") from None
+
+
+def _token_owner() -> str:
+    return next((token.owner for token in tokens.current() if token.kind == tokens.HDFS), "")
 
 
 def home() -> str:

@@ -19,6 +19,7 @@ from yarn_bootstrap.storage.patience import VARIABLE, Deadline, NoAnswer, result
 T = TypeVar("T")
 
 _DEFAULT_PORT = 8020
+_KEY_PROVIDERS = ("hadoop.security.key.provider.path", "dfs.encryption.key.provider.uri")
 _PLAIN_GREETING = b"hrpc\x09\x00\x00"  # RPC version 9, with no authentication
 
 
@@ -36,6 +37,7 @@ class Client:
         self.umask = hadoop_conf.umask(self._settings)
         self._native: dict[int, hdfs_native.Client] = {}  # by process, since its threads do not survive a fork
         self._silences = 0
+        self._hang_ups: int | None = 0  # until the first answer
         self.closing: set[Future[None]] = set()  # calls to close that outlive their files
 
     def call(self, path: str, action: Callable[[hdfs_native.Client], T], *, destructive: bool = False) -> T:
@@ -77,18 +79,31 @@ class Client:
             from yarn_bootstrap.storage.libhdfs import client
 
             return cast(hdfs_native.Client, client.Client(url, settings))
+        for key in _KEY_PROVIDERS:  # for any other kind the client would refuse every path, in a zone or not
+            if not settings.get(key, "kms://").startswith("kms://"):
+                del settings[key]
         keytab, principal = self._login or (None, None)
         # The client's own reader of site files knows no variables or includes, so it is given none to read.
         return hdfs_native.Client(url, settings, os.devnull, kerberos_principal=principal, kerberos_keytab=keytab)
 
     def _attempt(self, action: Callable[[hdfs_native.Client], T]) -> T:
         try:
-            return action(self.connected())
+            outcome = action(self.connected())
+            self._hang_ups = None
+            return outcome
         except OSError as error:
             # A NameNode that wants Kerberos says so and hangs up. The client reports only the hanging up.
             hung_up = isinstance(error, ConnectionResetError | BrokenPipeError) or "disconnected" in str(error)
             if hung_up and not hadoop_user.is_secure(self._settings) and self._wants_kerberos():
                 raise RuntimeError(hdfs_errors.WANTS_KERBEROS) from None
+            # So does one that refuses a proxy user.
+            if isinstance(error, FileNotFoundError):
+                self._hang_ups = None
+            elif hung_up and self._hang_ups is not None and (proxied := hadoop_user.proxy_user()):
+                self._hang_ups += 1
+                if self._hang_ups > 3:
+                    cause = f"The NameNode hangs up, as it does if {hadoop_user.principal()} may not act for {proxied}"
+                    raise RuntimeError(f"AuthorizationException: {cause} (hadoop.proxyuser.*)") from None
             raise
 
     def _wants_kerberos(self) -> bool:

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 
-from yarn_bootstrap.storage import hadoop_conf
+from yarn_bootstrap.storage import hadoop_conf, hadoop_user
 
 WANTS_KERBEROS = "SIMPLE authentication is not enabled"
 
@@ -17,6 +17,13 @@ _LOGIN = [
         "There is no Kerberos ticket, and no token for this cluster. Run kinit",
     ),
     (WANTS_KERBEROS, "HDFS wants Kerberos, which is not turned on {origin}. Check HADOOP_CONF_DIR"),
+]
+_UNSUPPORTED = [
+    ("encryption zone but no KMS", "It is in an encryption zone, and the default client needs a KMS for that"),
+    (
+        "codec: (xor|rs-legacy)",
+        "It has lost a block of an erasure code that the default client lacks, XOR or RS-LEGACY",
+    ),
 ]
 _REFUSALS = [
     ("FileNotFoundException", errno.ENOENT),
@@ -48,6 +55,9 @@ def explain(error: Exception, uri: str) -> OSError | None:
     for pattern, advice in _LOGIN:
         if re.search(pattern, text):
             return PermissionError(errno.EACCES, advice.format(origin=hadoop_conf.origin()), uri)
+    for pattern, cause in _UNSUPPORTED:
+        if re.search(pattern, text):
+            return OSError(errno.ENOTSUP, f"{cause}. Set {hadoop_user.CLIENT}=libhdfs", uri)
     for pattern, code in _REFUSALS:
         if re.search(pattern, text):
             return OSError(code, os.strerror(code), uri)
@@ -62,5 +72,5 @@ def explain(error: Exception, uri: str) -> OSError | None:
 
 def summary(error: Exception) -> str:
     """The error's message, without the Java trace."""
-    text = re.sub(r'^((Fatal)?RPCError\("[^"]*", |\w+\()"|^[\w.]+Exception: ', "", str(error))
+    text = re.sub(r'^((Fatal)?RPCError\("[^"]*", |\w+\()"|^[\w.]*Exception: ', "", str(error))
     return re.split(r'\\n|\n|"\)$', text)[0].replace('\\"', '"').strip() or type(error).__name__

@@ -1,6 +1,7 @@
 """What a file of Hadoop's delegation tokens says of them. Their passwords are never kept."""
 
 import io
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from yarn_bootstrap.errors import UsageError
 
 VARIABLE = "HADOOP_TOKEN_FILE_LOCATION"
 HDFS, YARN = "HDFS_DELEGATION_TOKEN", "RM_DELEGATION_TOKEN"
-_READ = (HDFS, YARN, "kms-dt")  # kinds whose identifiers have Hadoop's usual layout
+_READ = (HDFS, "kms-dt")  # those that tasks use. Of any other kind we know only that it is there
 
 
 class Token(NamedTuple):
@@ -39,6 +40,8 @@ def parse(data: bytes) -> list[Token]:
             owner, _, _ = (_sized(fields) for _ in range(3))
             _, end = _writable_number(fields), _writable_number(fields)
             tokens.append(Token(kind.decode(), service.decode(), owner.decode(), end / 1000))
+        else:
+            tokens.append(Token(kind.decode(), service.decode(), "", math.inf))
     return tokens
 
 

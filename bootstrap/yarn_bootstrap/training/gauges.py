@@ -10,7 +10,7 @@ from yarn_bootstrap.cluster.messages import TaskState
 from yarn_bootstrap.training.calls import leaves, ops_behind
 
 EVERY = 20  # steps
-WEIGHT = 0.1  # of the newest batch in a moving average
+WEIGHT = 0.3  # of the newest batch in a moving average
 
 
 class Gauges:

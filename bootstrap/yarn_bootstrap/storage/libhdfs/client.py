@@ -22,6 +22,8 @@ from yarn_bootstrap.storage.libhdfs import java, setup
 
 _FS = "org/apache/hadoop/fs/"
 _PATH, _STRING, _RENAME = f"L{_FS}Path;", "Ljava/lang/String;", f"{_FS}Options$Rename"
+_NAMENODES = "dfs.ha.namenodes."
+_FAILOVER = "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider"
 _CONFIGURATION = "org/apache/hadoop/conf/Configuration"
 _NETWORK = re.compile(
     r"java\.net\.|java\.nio\.channels\.|EOFException|Failed on local exception|BlockMissing|ConnectTime"
@@ -46,6 +48,8 @@ def _error(text: str) -> Exception:
     """Of the kinds that hdfs-native raises: an OSError if it may pass, and else a RuntimeError with Java's words."""
     if "Path is not a file" in text:
         return IsADirectoryError(text)
+    if "FileAlreadyExistsException" in text:
+        return FileExistsError(text)
     passes = _NETWORK.search(text) and not re.search("AccessControlException|InvalidToken|GSS", text)
     return (
         ConnectionError(text) if passes else FileNotFoundError(text) if "FileNotFound" in text else RuntimeError(text)
@@ -65,9 +69,11 @@ def _through_pyarrow() -> Iterator[None]:
         yield
     except OSError as error:
         libhdfs = ctypes.CDLL(f"{os.environ['ARROW_LIBHDFS_DIR']}/libhdfs.so")
-        if last_cause := getattr(libhdfs, "hdfsGetLastExceptionRootCause", None):
-            last_cause.restype = ctypes.c_char_p
-        raise _error(cause.decode(errors="replace")) if last_cause and (cause := last_cause()) else error from None
+        if last_trace := getattr(libhdfs, "hdfsGetLastExceptionStackTrace", None):
+            last_trace.restype = ctypes.c_char_p
+        if last_trace and (trace := last_trace()):
+            raise _error(trace.decode(errors="replace").partition("\n\tat ")[0]) from None
+        raise
 
 
 def _refuse_fork() -> None:
@@ -79,6 +85,10 @@ def _refuse_fork() -> None:
 class Client:
     def __init__(self, url: str, settings: Mapping[str, str]) -> None:
         self.inner, settings = self, {**settings, **_QUICK, "fs.defaultFS": url}
+        for service in [key.removeprefix(_NAMENODES) for key in settings if key.startswith(_NAMENODES)]:
+            settings.setdefault(f"dfs.client.failover.proxy.provider.{service}", _FAILOVER)  # as hdfs-native assumes
+            if service not in (named := settings.get("dfs.nameservices", "")).replace(" ", "").split(","):
+                settings["dfs.nameservices"] = f"{service},{named}".rstrip(",")
         _libjvm()
         with _through_pyarrow():
             self._arrow = pyarrow.fs.HadoopFileSystem("default", 0, replication=0, extra_conf=settings)
