@@ -71,3 +71,19 @@ def test_a_record_that_cannot_be_understood_is_named(tmp_path, text, cause):
     storage.write_bytes(str(tmp_path / "_runs/000001.json"), text.encode())
     with pytest.raises(BootstrapError, match=f"000001.json.*{cause}"):
         record.find(str(tmp_path))
+
+
+def test_what_release_0_1_0_stored_still_opens(user):
+    task = {"role": "worker", "index": 0, "host": "node7", "port": 1, "pid": 2, "step": 9, "state": "done"}
+    later = ("gauges", "page", "tensorboard", "provenance")
+    old = {key: value for key, value in status("local_1", state="succeeded", tasks=[task]).items() if key not in later}
+    entry = {"id": "local_1", "name": "old", "address": "", "ckp_dir": f"{user.folder}/model", "python": ""}
+    for path, content in [
+        ("model/_runs/000001.json", json.dumps(old | {"version": 1, "exit_code": 0, "updated": 0})),
+        ("state/runs/local_1.json", json.dumps(entry | {"state": "succeeded", "started": 0})),
+        ("state/logs/local_1/worker_0.log", "hello\n"),
+    ]:
+        storage.write_bytes(f"{user.folder}/{path}", content.encode())
+
+    assert user("wait", "old").succeeded()["tasks"] == user("status", "model").json["tasks"] == [task]
+    assert [line["text"] for line in user("logs", "old").json["lines"]] == ["hello"]

@@ -52,3 +52,4 @@ def test_a_result_does_not_count_if_its_export_is_gone_or_it_read_other_files(tm
     assert counts(list(ours.inputs), str(tmp_path))
     assert not counts(list(ours.inputs), str(tmp_path / "gone"))
     assert not counts([*ours.inputs, "hdfs:///named/in/the/code"])
+    assert not ours.is_repeat_of({"made_of": ours.made_of}, blank("a", state="succeeded"))  # only YARN remembers it

@@ -4,7 +4,6 @@ import contextlib
 import html
 import json
 import re
-import signal
 import socket
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -117,7 +116,7 @@ def test_the_page_and_tensorboard_through_the_proxy_in_chromium(user, hadoop, hd
         boards = [user.start(*COMMAND, "tensorboard", run.name, "--json") for _ in "ab"]
         urls = {json.loads(until("its address", lambda each=each: each.out))["url"] for each in boards}
         assert len(urls) == 2 and all(until("a chart", lambda u=u: charted(u, "run-000001", "loss")) for u in urls)
-        boards[0].process.send_signal(signal.SIGINT)
+        boards[0].process.terminate()
         assert boards[0].result().code == 0
 
 

@@ -25,9 +25,9 @@ class Chronicle:
 
     def open(self, record_uri: str) -> None:
         self._folder = journal.folder_of(record_uri)
+        self._saver.start()
         if storage.stat(uri := storage.join(self._folder, history.FILE)):  # an earlier application master's
             self._history.points = documents.read(uri, history.VERSION)["points"]
-        self._saver.start()
 
     def add(self, status: Status, last: bool = False) -> None:
         self._status = status

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from yarn_bootstrap.cluster.provenance import digest
+from yarn_bootstrap.errors import BootstrapError
 from yarn_bootstrap.launch import code as shipping
 from yarn_bootstrap.launch import paths
 from yarn_bootstrap.launch.request import Request, find_job
@@ -20,10 +22,14 @@ _PLACE = ("job_name", "task_index", "ps_hosts", "worker_hosts")
 
 def of_request(request: Request, code: Sequence[str], on_cluster: bool, search: Sequence[str] = ()) -> dict[str, Any]:
     """`search` has the places beyond sys.path where the job's module may be."""
-    return {
-        "code": shipping.digest_of(find_job(request.job, search), request.job.endswith(".py"), code),
-        "command": None if request.job.startswith("yarn_bootstrap.") else _command(request, code, on_cluster),
-    }
+    try:
+        return {
+            "code": shipping.digest_of(find_job(request.job, search), request.job.endswith(".py"), code),
+            "command": None if request.job.startswith("yarn_bootstrap.") else _command(request, code, on_cluster),
+        }
+    except (BootstrapError, OSError) as error:  # such as a file beside the job that is another user's
+        logging.warning("the run's record will not say what code it ran: %s", error)
+        return {}
 
 
 def of_environment() -> dict[str, Any]:

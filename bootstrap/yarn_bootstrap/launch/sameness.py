@@ -24,12 +24,12 @@ class Likeness:
     inputs: Mapping[str, int]
 
     def is_repeat_of(self, claim: Mapping[str, Any], earlier: Status) -> bool:
-        """The earlier run must have read nothing that we have not looked at, and its export must still be there."""
+        """The earlier run must have read nothing that we have not looked at, and what it left must still be there."""
         read = earlier["provenance"].get("inputs") or {"count": 0, "files": []}
         unseen = [uri for uri in read["files"] if uri not in self.inputs and not uri.startswith("package://")]
         if read["count"] > len(read["files"]) and read["hash"] != digest(self.inputs):
             return False
-        is_kept = not earlier["export_dir"] or storage.stat(earlier["export_dir"])
+        is_kept = earlier["provenance"] and (not earlier["export_dir"] or storage.stat(earlier["export_dir"]))
         return bool(self.made_of and self.made_of == claim["made_of"] and not unseen and is_kept)
 
 

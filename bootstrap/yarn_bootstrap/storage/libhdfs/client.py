@@ -67,7 +67,7 @@ def _through_pyarrow() -> Iterator[None]:
     _refuse_fork()
     try:
         yield
-    except OSError as error:
+    except OSError:
         libhdfs = ctypes.CDLL(f"{os.environ['ARROW_LIBHDFS_DIR']}/libhdfs.so")
         if last_trace := getattr(libhdfs, "hdfsGetLastExceptionStackTrace", None):
             last_trace.restype = ctypes.c_char_p
