@@ -79,7 +79,7 @@ def test_what_release_0_1_0_stored_still_opens(user):
     old = {key: value for key, value in status("local_1", state="succeeded", tasks=[task]).items() if key not in later}
     entry = {"id": "local_1", "name": "old", "address": "", "ckp_dir": f"{user.folder}/model", "python": ""}
     for path, content in [
-        ("model/_runs/000001.json", json.dumps(old | {"version": 1, "exit_code": 0, "updated": 0})),
+        ("model/_runs/000001.json", json.dumps(old | entry | {"version": 1, "exit_code": 0, "updated": 0})),
         ("state/runs/local_1.json", json.dumps(entry | {"state": "succeeded", "started": 0})),
         ("state/logs/local_1/worker_0.log", "hello\n"),
     ]:

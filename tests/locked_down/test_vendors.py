@@ -77,7 +77,8 @@ def test_containers_find_libhdfs_in_a_vendors_folder_with_no_classpath_and_java_
 def _cluster(tmp_path_factory):
     root = tmp_path_factory.mktemp("coded")
     keys = {"hadoop.security.key.provider.path": f"jceks://file{tmp_path_factory.mktemp('keys')}/keys.jceks"}
-    with own_cluster(root / "cluster", keys, nodes=0, datanodes=5) as cluster:
+    everywhere = {"dfs.namenode.redundancy.considerLoad": "false"}  # or a busy DataNode gets no parity
+    with own_cluster(root / "cluster", keys | everywhere, nodes=0, datanodes=5) as cluster:
         yield cluster
 
 
@@ -127,7 +128,7 @@ def test_an_encryption_zone_with_no_kms_is_refused_by_name_and_works_with_libhdf
 
 @pytest.mark.slow
 def test_a_lost_block_is_rebuilt_or_its_code_is_named(_cluster, folder, tmp_path, libhdfs, in_new_process):
-    stripes = BLOCKS[: 6 * 2**20]
+    stripes = BLOCKS[: 2 * 2**20]  # one group of blocks, under either code
     (tmp_path / "file").write_bytes(stripes)
     for policy in ("RS-3-2-1024k", "XOR-2-1-1024k"):
         storage.makedirs(f"{folder}/{policy[0]}")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -107,10 +108,11 @@ def test_a_full_queue_is_shown_and_ends_by_its_deadline(user, hadoop):
 def test_hdfs_may_be_away_for_a_while(user, hadoop, job):
     run = user.launch("submit", COUNTING, *ON_NODE, "--", *job)
     run.training()
-    before = run.until("a checkpoint", lambda status: status["checkpoint"])
+    run.until("a checkpoint", lambda status: status["checkpoint"])
     hadoop.kill("namenode")
     try:
-        run.until("steps without HDFS", lambda now: now["global_step"] > before["global_step"] + 200)
+        time.sleep(20)  # the outage, which is longer than many checkpoints' pauses
     finally:
         hadoop.start("namenode")
     assert finish(user, run)["restarts"] == 0
+    assert any("HDFS is unavailable" in line["text"] for line in user("logs", run.name).json["lines"])

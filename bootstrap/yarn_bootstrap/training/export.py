@@ -61,7 +61,7 @@ class Export:
                 return newest
         defaults = {name: _plain(features[name]) for name in self._part.features if name in features}
         about = {"version": versions.ABOUT_VERSION, **origin, "defaults": defaults}
-        about["record"] = own and record.locate(own.state.ckp_dir, own.briefing.run_id)
+        about |= {"record": record.locate(own.state.ckp_dir, own.briefing.run_id)} if own else {}
         ours = f".unfinished-{origin['run'] or uuid.uuid4().hex}"
         with _removing(storage.join(export_dir, ours)) as folder:  # with whatever a lost chief of this run left there
             stage = writing.hidden_name(folder)
