@@ -28,7 +28,9 @@ def test_ymnist_learns_the_sample_with_its_defaults_and_resumes(user):
     assert result.code == 0, result.err
     assert float(re.search(r"test accuracy: (\S+)", result.out)[1]) >= 0.92
     assert re.search(r"\d+/5000 steps, loss \d\.\d+, [\d,]+ examples/s", result.err)
-    assert all(line.startswith(("training:", "ymnist runs on")) for line in result.err.splitlines()), result.err
+    assert all(line.startswith(("training:", "ymnist runs on", "page:")) for line in result.err.splitlines()), (
+        result.err
+    )
     ckp_dir = re.search(r"checkpoints: (.*)", result.out)[1]
     shapes = {name: value.shape for name, value in saved(ckp_dir).items() if name.endswith("weights")}
     assert shapes == {"hidden1/weights": (784, 128), "hidden2/weights": (128, 128), "logits/weights": (128, 10)}

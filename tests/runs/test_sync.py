@@ -9,6 +9,7 @@ import pytest
 
 from support.counting import CLASSIC, COUNTING, held, saved, write_data
 from support.runs import JOBS, ON_NODE
+from yarn_bootstrap.cluster.desk import Desk
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,14 @@ def test_a_backup_is_not_waited_for_and_its_batches_are_counted(user):
     by_worker = saved(status["ckp_dir"])["by_worker"]
     assert status["global_step"] == 150 and by_worker[2] < by_worker[0] / 2
     assert 0 < status["dropped_batches"] == status["examples"] // 10 - 2 * 150
+
+
+def test_a_backup_takes_no_step_of_its_own_after_the_others_have_finished():
+    desk = Desk()
+    desk.update(0, dict.fromkeys([1, 2], "worker"))
+    assert "parts" in desk.arrive(1, 0, 10, 1) and desk.applied(1, 150, 1)["counted"]
+    desk.update(0, {2: "worker"})
+    assert desk.arrive(2, 0, 10, 1) == {"round": 1, "step": 150, "counted": False}
 
 
 def test_a_flag_that_a_job_would_ignore_is_refused(user):

@@ -58,6 +58,7 @@ class Desk:
         self._ledgers: dict[int, Ledger] = {}
         self._left: set[int] = set()
         self._rounds = Rounds()
+        self._most_workers = 0  # a backup's gradients are no less stale once the others have finished
         self._newest = "", False
         self._begun = self._closed = False
 
@@ -70,6 +71,7 @@ class Desk:
                 self.leave(gone)
             self._generation, self._live = generation, live
             self._workers = {task for task, role in live.items() if role == WORKER}
+            self._most_workers = max(self._most_workers, len(self._workers))
             self._evaluators = {task for task, role in live.items() if role == EVALUATOR}
 
     def set_hosts(self, hosts: Collection[str]) -> None:
@@ -171,7 +173,7 @@ class Desk:
         self._lock.notify_all()
 
     def arrive(self, caller: int, began_in: int | None, rows: int, quorum: int | None) -> dict[str, Any] | None:
-        self._rounds.arrive(caller, began_in, rows, bool(quorum and quorum < len(self._workers)))
+        self._rounds.arrive(caller, began_in, rows, bool(quorum and quorum < self._most_workers))
         return self.await_round(caller, quorum)
 
     def await_round(self, caller: int, quorum: int | None) -> dict[str, Any] | None:

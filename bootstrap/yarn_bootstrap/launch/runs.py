@@ -204,4 +204,5 @@ class Run:
     def _ended(self, state: str, exit_code: int, error: str | None) -> Status:
         """The last status that we know, of a run that could not record its own end."""
         tasks = [task | {"state": "ended"} for task in self._last["tasks"]]
-        return self._last | {"state": state, "exit_code": exit_code, "error": error, "tasks": tasks}
+        ending = {"state": state, "exit_code": exit_code, "error": error, "page": None, "tensorboard": None}
+        return self._last | ending | {"tasks": tasks}
