@@ -123,7 +123,10 @@ def clicks(bench: Bench) -> None:
 
 
 def checkpoint(bench: Bench) -> None:
-    """If there were n saves, the pause is what the chief's n longest steps took beyond a usual one."""
+    """If there were n saves, the pause is what the chief's n longest steps took beyond a usual one.
+
+    The first 30 are left out. Two of them prepare calls, which takes as long with no checkpoint at all.
+    """
 
     def pause(plain: bool, _: int) -> float:
         folder = storage.qualify(f"speed-{uuid.uuid4().hex}", on_cluster=True)
@@ -135,7 +138,7 @@ def checkpoint(bench: Bench) -> None:
             commits = sum(entry.uri.endswith(".commit") for entry in storage.listdir(folder))
         finally:
             storage.remove(folder, recursive=True)
-        saves, gaps = int(status["metrics"]["saves"]) if plain else commits - 1, np.diff(log.times(0))
+        saves, gaps = int(status["metrics"]["saves"]) if plain else commits - 1, np.diff(log.times(0))[30:]
         if not saves:
             sys.exit("the run ended before its first checkpoint")
         return 1000 * (np.sort(gaps)[-saves:].mean() - np.median(gaps))

@@ -13,6 +13,7 @@ from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.listing import find_parts
 from yarn_bootstrap.data.selection import Selection
 from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.launch.paths import check_data
 
 DAYS = ["2025-12-31", "2026-01-01", "2026-01-02"]
 
@@ -106,6 +107,14 @@ def test_each_chosen_partition_needs_its_marker(table):
     storage.write_bytes(f"{table}/day=2025-12-30/_temporary/0/part-0", b"half")
     with pytest.raises(DataError, match="day=2025-12-30 has no _SUCCESS"):
         chosen(table, "day<2026-01-01", True)
+
+
+def test_the_launcher_reads_the_flags_as_the_job_will(table):
+    args = [f"--data_dir={table}", "--where", "hour=9", "--require-success"]
+    with pytest.raises(DataError, match="has no _SUCCESS"):
+        check_data(args, on_cluster=False)
+    assert len(check_data([*args, "--norequire_success"], on_cluster=False)) == 3
+    assert len(check_data([args[0], "--where=a flag of the job's own"], on_cluster=False)) == 6
 
 
 def test_data_with_no_partitions_needs_one_marker(tmp_path):

@@ -25,6 +25,7 @@ def auc(table):
     return np.mean(scores[labels == 1, None] > scores[labels == 0])
 
 
+@pytest.mark.slow
 def test_clicks_learns_over_two_ps_and_its_export_predicts(user, tmp_path):
     assert user("data", "clicks", "clicks", "--rows", 60_000).json["records"] == 60_000
     flags = ["--data_dir=clicks", "--epochs=1", "--buckets=20001", "--ckp_dir=ckp", "--export_dir=export"]

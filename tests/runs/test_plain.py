@@ -24,6 +24,7 @@ def test_a_script_with_a_done_queue_gets_its_place_and_hdfs(user, hdfs_dir, how)
     assert [task["state"] for task in status["tasks"]] == ["done"] * 3 and status["restarts"] == 0
 
 
+@pytest.mark.slow
 def test_a_lost_task_restarts_a_mirrored_group_from_its_checkpoint(user):
     hold = held(user.folder)
     run = user.launch("run", SCRIPTS, "--plain", "--ps=0", "--", "mirrored", "--model={ckp_dir}", f"--hold={hold}")

@@ -62,9 +62,10 @@ def test_a_backup_is_not_waited_for_and_its_batches_are_counted(user):
 def test_a_backup_takes_no_step_of_its_own_after_the_others_have_finished():
     desk = Desk()
     desk.update(0, dict.fromkeys([1, 2], "worker"))
-    assert "parts" in desk.arrive(1, 0, 10, 1) and desk.applied(1, 150, 1)["counted"]
+    arrive, applied = (desk.methods("run")[name] for name in ("arrive", "applied"))
+    assert "parts" in arrive(1, 0, 10, 1) and applied(1, 150, 1)["counted"]
     desk.update(0, {2: "worker"})
-    assert desk.arrive(2, 0, 10, 1) == {"round": 1, "step": 150, "counted": False}
+    assert arrive(2, 0, 10, 1) == {"round": 1, "step": 150, "counted": False}
 
 
 def test_a_flag_that_a_job_would_ignore_is_refused(user):

@@ -14,6 +14,7 @@ from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.launch.request import Request
 
 LEAST_MIB = 256
+MAX_TAGS = 8  # YARN takes 10, and two are ours
 ONLY_ON_YARN = ("env", "max_memory", "dry_run", "detach", "node_label", "worker_node_label", "tag", "file", "archive")
 
 
@@ -137,6 +138,8 @@ def _placement(args: argparse.Namespace, request: Request) -> Any:
     memory, cores = ({role: getattr(args, f"{role}_{what}") for role in roles} for what in ("memory", "cores"))
     if min(cores.values()) < 1:
         raise UsageError("a task needs at least 1 core")
+    if len(set(args.tag)) > MAX_TAGS:
+        raise UsageError(f"a run has at most {MAX_TAGS} tags of yours, not {len(set(args.tag))}")
     cache = storage.qualify(checks.CACHE_FOLDER, on_cluster=True)
     return spec.Placement(
         memory,

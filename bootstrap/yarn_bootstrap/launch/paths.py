@@ -1,5 +1,6 @@
 """The path flags of a job, as a launcher sees them before the job has been imported."""
 
+import re
 from collections.abc import Sequence
 
 from yarn_bootstrap import storage
@@ -53,7 +54,8 @@ def check_data(args: Sequence[str], on_cluster: bool) -> dict[str, int]:
     if not (data := path_flag(args, "data_dir", on_cluster)):
         return {}
     eval_data = path_flag(args, "eval_data", on_cluster)
-    is_required = bool({"--require_success", "--require-success"}.intersection(args))
+    switches = [arg for arg in args if re.fullmatch(r"--(no)?require[-_]success(=.*)?", arg)]
+    is_required = bool(switches and re.fullmatch(r"--require.success(=(true|t|1))?", switches[-1], re.IGNORECASE))
     try:
         parts = find_parts(data, eval_data, Selection.parse(flag_values(args, "where") or None, is_required))
     except BadCondition:  # the job may have a --where of its own. If it has not, it says the same
