@@ -117,7 +117,7 @@ def test_the_page_and_tensorboard_through_the_proxy_in_chromium(user, hadoop, hd
         urls = {json.loads(until("its address", lambda each=each: each.out))["url"] for each in boards}
         assert len(urls) == 2 and all(until("a chart", lambda u=u: charted(u, "run-000001", "loss")) for u in urls)
         boards[0].process.terminate()
-        assert boards[0].result().code == 0
+        assert boards[0].result().code == 0 and "oneDNN" not in boards[0].err
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> int:
     if args.owned:
         die_with_parent()
     board.require()
+    board.hide_tensorflow()
     if (args.port or 0) > 65535:
         raise UsageError(f"--port is at most 65535, not {args.port}")
     ckp_dir = _checkpoints_of(args.run)

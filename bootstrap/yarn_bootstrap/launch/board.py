@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 import time
-import types
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +22,13 @@ def require() -> None:
         raise UsageError(f"{sys.executable} has no TensorBoard. Install it with: pip install tensorboard")
 
 
+def hide_tensorflow() -> None:
+    """For the whole process, before TensorBoard is imported. That then does without, and starts sooner."""
+    sys.modules["tensorflow"] = None  # type: ignore[assignment]
+
+
 def serve(folder: Path, port: int | None) -> str:
     """Start it on loopback, and return its address. With no `port` it takes 6006, or the next that is free."""
-    require()
-    sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")  # how its own builds do without TensorFlow
     from tensorboard import default, program
 
     for name in ("tensorboard", "werkzeug"):
