@@ -19,11 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def applied(args: argparse.Namespace) -> Iterator[None]:
     """They become variables, which the HDFS client, Skein's driver and a local run's tasks all follow."""
-    changes = (
-        _variables(args)
-        if any(getattr(args, n, None) is not None for n in ("keytab", "principal", "proxy_user"))
-        else {}
-    )
+    is_given = any(getattr(args, name, None) is not None for name in ("keytab", "principal", "proxy_user"))
+    changes = _variables(args) if is_given else {}
     before = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)
     try:

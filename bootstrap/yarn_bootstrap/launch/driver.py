@@ -49,9 +49,8 @@ class Driver:
         if not self._proxy_user:
             self._starting.start()
             return
-        del os.environ[
-            hadoop_user.PROXY_USER
-        ]  # with it, the driver finds no ticket. It is told whom to act for instead
+        # With the variable, the driver finds no ticket. It is told whom to act for instead.
+        del os.environ[hadoop_user.PROXY_USER]
         try:
             self._starting.start()
             self._starting.join(START_SECONDS)

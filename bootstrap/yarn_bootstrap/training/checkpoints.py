@@ -1,7 +1,7 @@
 """Checkpoints that are whole or absent: stock TensorFlow files, and a commit marker that is written last."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -83,15 +83,16 @@ class Checkpoints:
         `check` raises if the variables are unfit. It comes after the writing, since training goes on meanwhile.
         """
         prefix = self._prefix(step)
-        if ".commit" in markers.sizes(self._folder).get(step, {}):  # no step has been taken since
+        before = markers.sizes(self._folder).get(step, {})
+        if ".commit" in before:  # no step has been taken since
             final = final or markers.read(prefix)["final"]
         else:
-            self._discard(step)  # what an unfinished or damaged save left
+            _discard(prefix, before)  # what an unfinished or damaged save left
             self._write(session, prefix)
             try:
                 check()
             except JobError:
-                self._discard(step)
+                _discard(prefix, markers.sizes(self._folder)[step])
                 raise
         found = markers.sizes(self._folder)
         files = {suffix: size for suffix, size in found[step].items() if suffix.startswith((".index", ".data"))}
@@ -101,10 +102,6 @@ class Checkpoints:
         found[step][".commit"] = 0
         self._prune(found)
         return prefix
-
-    def _discard(self, step: int) -> None:
-        for suffix in markers.sizes(self._folder).get(step, {}):
-            storage.remove(self._prefix(step) + suffix, recursive=True)
 
     def _write(self, session: tf.Session, prefix: str) -> None:
         for attempt in range(1, WRITE_ATTEMPTS + 1):
@@ -134,3 +131,8 @@ class Checkpoints:
         except DataError as error:
             self._warn(f"{self._prefix(step)} is kept, because {error}")
             return True
+
+
+def _discard(prefix: str, suffixes: Iterable[str]) -> None:
+    for suffix in suffixes:
+        storage.remove(prefix + suffix, recursive=True)
