@@ -17,13 +17,14 @@ from rig import verdict
 
 from support.runs import until
 from support.yarn import idle_application
-from yarn_bootstrap.cluster import agent, messages
-from yarn_bootstrap.cluster.application import SkeinStore
-from yarn_bootstrap.cluster.desk import Desk
-from yarn_bootstrap.cluster.messages import Container, Limits, Orders, Phase, Report, TaskState
-from yarn_bootstrap.cluster.store import claim_slot
-from yarn_bootstrap.cluster.supervisor import Supervisor
-from yarn_bootstrap.launch.request import Request
+from yarn_bootstrap.agent import loop
+from yarn_bootstrap.protocol import messages
+from yarn_bootstrap.protocol.config import Limits, Request
+from yarn_bootstrap.protocol.messages import Container, DesiredState, Heartbeat, Phase, TaskState
+from yarn_bootstrap.protocol.skein_app import SkeinStore
+from yarn_bootstrap.protocol.store import claim_slot
+from yarn_bootstrap.supervisor.coordinator.service import Coordinator
+from yarn_bootstrap.supervisor.loop import Supervisor
 
 SECONDS = 20
 
@@ -35,9 +36,9 @@ class Counted:
     def __getattr__(self, method: str) -> Any:
         def call(*args: Any) -> Any:
             result = getattr(self._store, method)(*args)
-            beat = method == "put" and args[0].startswith(messages.REPORT_PREFIX)
+            sequence = method == "put" and args[0].startswith(messages.HEARTBEAT_PREFIX)
             with self._lock:
-                self.load.update(calls=1, bytes=len(json.dumps([args, result])), beats=beat)
+                self.load.update(calls=1, bytes=len(json.dumps([args, result])), beats=sequence)
             return result
 
         return call
@@ -49,16 +50,16 @@ class Simulated:
     def __init__(self) -> None:
         self.state = TaskState()
 
-    def obey(self, orders: Orders) -> None:
-        if orders.incarnation != self.state.incarnation:
-            self.state = TaskState(orders.incarnation, Phase.WAITING, pid=1, port=40000)
-        elif orders.cluster:
+    def reconcile(self, desired: DesiredState) -> None:
+        if desired.incarnation != self.state.incarnation:
+            self.state = TaskState(desired.incarnation, Phase.WAITING, pid=1, port=40000)
+        elif desired.cluster:
             self.state.phase, self.state.step = Phase.RUNNING, 0
 
     def listen(self, seconds: float) -> None:
         time.sleep(seconds)
         if self.state.step is not None:
-            self.state.step = self.state.ticks = self.state.ticks + 1
+            self.state.step = self.state.progress_count = self.state.progress_count + 1
 
 
 class Granted:
@@ -71,17 +72,19 @@ def measure(tasks: int) -> collections.Counter[str]:
         store: Any = Counted(SkeinStore(app))
         roles = ["ps"] + ["worker"] * (tasks - 1)
         containers = [Container(app.add_container("worker").id, role, "running") for role in roles]
-        seats = [Report(role=c.role, index=claim_slot(store, c.role, c.id), host="node.example") for c in containers]
+        members = [
+            Heartbeat(role=c.role, index=claim_slot(store, c.role, c.id), host="node.example") for c in containers
+        ]
         request = Request("job", workers=tasks - 1, limits=Limits(heartbeat_timeout=120))
         granted: Any = Granted(containers)
         supervisor = Supervisor(
-            request.briefing("run", folder, False, ""), "", request.policy(), store, granted, Desk()
+            request.run_info("run", folder, False, ""), "", request.policy(), store, granted, Coordinator()
         )
         over, latest = threading.Event(), {"tasks": [], "restarts": 0}
         threads = [threading.Thread(target=supervisor.run, args=(folder, latest.update))]
-        for container, seat in zip(containers, seats, strict=True):
+        for container, member in zip(containers, members, strict=True):
             threads.append(
-                threading.Thread(target=agent.serve, args=(store, container.id, seat, Simulated(), 120, over.is_set))
+                threading.Thread(target=loop.serve, args=(store, container.id, member, Simulated(), 120, over.is_set))
             )
         for thread in threads:
             thread.start()

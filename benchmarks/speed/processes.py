@@ -11,7 +11,7 @@ from typing import Any
 DEADLINE_SECONDS = 600
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["yarn_bootstrap.training.quiet", "tensorflow"])
+_forks.set_forkserver_preload(["yarn_bootstrap.task.tf_logging", "tensorflow"])
 
 
 def run(function: str, counts: dict[str, int], threads: int, **args: Any) -> list[Any]:
@@ -51,11 +51,11 @@ def _task(function: str, cluster: Any, role: str, index: int, threads: int, args
     import signal
     import traceback
 
-    from yarn_bootstrap.training import quiet, request_ids
+    from yarn_bootstrap.task import request_ids, tf_logging
 
     os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})
     os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
-    quiet.hush()
+    tf_logging.hush()
     request_ids.make_unique()  # or a fault in TensorFlow would end some of the baselines' runs
     module, _, name = function.partition(".")
     try:

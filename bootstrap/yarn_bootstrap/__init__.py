@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from yarn_bootstrap.data.blocks import ReadOptions
-    from yarn_bootstrap.data.dataset import Dataset, open_data, open_mnist
     from yarn_bootstrap.data.features import Feature
     from yarn_bootstrap.job import YarnBootstrap
     from yarn_bootstrap.job_flags import FLAGS, training_flags
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from yarn_bootstrap.map_fun import start_map_fun
     from yarn_bootstrap.training.evaluation import Auc, Evaluation
     from yarn_bootstrap.training.export import Export
+    from yarn_bootstrap.training.input.dataset import Dataset, open_data, open_mnist
 
 __all__ = [
     "FLAGS",
@@ -36,15 +36,15 @@ __all__ = [
 _HOMES = {
     "FLAGS": "job_flags",
     "Auc": "training.evaluation",
-    "Dataset": "data.dataset",
+    "Dataset": "training.input.dataset",
     "Evaluation": "training.evaluation",
     "Export": "training.export",
     "Feature": "data.features",
     "KerasJob": "keras_job.job",
     "ReadOptions": "data.blocks",
     "YarnBootstrap": "job",
-    "open_data": "data.dataset",
-    "open_mnist": "data.dataset",
+    "open_data": "training.input.dataset",
+    "open_mnist": "training.input.dataset",
     "start_map_fun": "map_fun",
     "training_flags": "job_flags",
 }
@@ -53,5 +53,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module(f"{__name__}.training.quiet").hush()
+    importlib.import_module(f"{__name__}.task.tf_logging").hush()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

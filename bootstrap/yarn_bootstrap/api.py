@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from yarn_bootstrap.cli import login, main, settings
-from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.errors import BootstrapError
+from yarn_bootstrap.protocol.status import Status
 
 __all__ = ["RunFailed", "logs", "run", "scale", "status", "stop", "submit", "wait"]
 

@@ -11,21 +11,21 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import job_flags
-from yarn_bootstrap.cluster import failure, link
-from yarn_bootstrap.cluster.door import Door
-from yarn_bootstrap.cluster.messages import EVALUATOR, PS, WORKER, Phase
-from yarn_bootstrap.data import feed
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job_flags import FLAGS
-from yarn_bootstrap.launch import standalone
-from yarn_bootstrap.launch.meeting import Berth
-from yarn_bootstrap.launch.paths import qualify_flag
+from yarn_bootstrap.protocol.job_args import qualify_flag
+from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER, Phase
+from yarn_bootstrap.standalone import main as standalone
 from yarn_bootstrap.storage import plugin
-from yarn_bootstrap.training import gates, request_ids, updates, watch
-from yarn_bootstrap.training import server as servers
+from yarn_bootstrap.task import context, failure, request_ids, tf_patches
+from yarn_bootstrap.task import tf_server as servers
+from yarn_bootstrap.task.port_guard import PortGuard, ServerBinding
+from yarn_bootstrap.training import gates
 from yarn_bootstrap.training import session as sessions
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
+from yarn_bootstrap.training.input import stream
+from yarn_bootstrap.training.update import synchronous
 
 plugin.register()
 request_ids.make_unique()
@@ -46,11 +46,11 @@ class YarnBootstrap:
 
     def start(self, unused_args: Sequence[str] | None = None) -> None:
         """Find the peers and do this task's part. `unused_args` is what another parser left of the command line."""
-        if own := link.find_current():
+        if task := context.find_current():
             job_flags.parse(unused_args)
-            self._take_part(own, Berth())
+            self._run_task(task, ServerBinding())
         else:
-            standalone.run(unused_args, self._take_part)
+            standalone.run(unused_args, self._run_task)
 
     def session(
         self,
@@ -71,7 +71,7 @@ class YarnBootstrap:
         """
         last_step = job_flags.setting("train_steps", last_step)
         return sessions.training_session(
-            link.current(), server.target, loss, evaluation, export, last_step, hooks, config
+            context.current(), server.target, loss, evaluation, export, last_step, hooks, config
         )
 
     def minimize(self, optimizer: tf.train.Optimizer, loss: tf.Tensor) -> tf.Operation:
@@ -85,62 +85,62 @@ class YarnBootstrap:
         def apply(applied: list[Any]) -> tf.Operation:
             return optimizer.apply_gradients(zip(applied, variables, strict=True), step)
 
-        return updates.train_op(link.current(), gradients, variables, apply)
+        return synchronous.train_op(context.current(), gradients, variables, apply)
 
     def report(self, **metrics: float) -> None:
         """Add numbers to the run's result."""
-        own = link.current()
-        own.update(metrics=own.state.metrics | {name: float(value) for name, value in metrics.items()})
+        task = context.current()
+        task.update(metrics=task.state.metrics | {name: float(value) for name, value in metrics.items()})
 
     def busy(self) -> AbstractContextManager[None]:
         """Marks long work that takes no training step, so that it does not count as a stall."""
-        return sessions.busy(link.current())
+        return sessions.busy(context.current())
 
     def _graph(self) -> AbstractContextManager[object]:
         """The context that the job's own code runs in."""
         tf.disable_v2_behavior()
         return contextlib.nullcontext()
 
-    def _take_part(self, own: link.Link, berth: Berth) -> None:
-        _stop_on_sigterm(own)
-        _settle_paths(own)
+    def _run_task(self, task: context.TaskContext, binding: ServerBinding) -> None:
+        _stop_on_sigterm(task)
+        _settle_paths(task)
         gates.parse(job_flags.setting("require"))  # now, and not when the training is over
-        alone = berth.alone or own.role == EVALUATOR
-        with Door(own, berth.port, has_server=not alone) as door:
-            cluster = door.await_peers(FLAGS.ckp_dir)
-            berth.vacate()
-            _publish_flags(own, cluster)
-            server = servers.NoServer() if alone else servers.Server(cluster, own.role, own.index)
+        alone = binding.alone or task.role == EVALUATOR
+        with PortGuard(task, binding.port, has_server=not alone) as guard:
+            cluster = guard.await_peers(FLAGS.ckp_dir)
+            binding.release()
+            _publish_flags(task, cluster)
+            server = servers.NoServer() if alone else servers.Server(cluster, task.role, task.index)
             self._server = server  # TensorFlow cannot stop a server, so this one must not be collected
-            door.guard_server()
-            own.update(phase=Phase.RUNNING)
+            guard.guard_server()
+            task.update(phase=Phase.RUNNING)
             try:
                 with _exit_as_return():
-                    (self._serve if own.role == PS else self._work)(own, server, servers.cluster_spec(cluster))
+                    (self._serve if task.role == PS else self._work)(task, server, servers.cluster_spec(cluster))
             except sessions.Leaving as leaving:
-                own.update(phase=leaving.phase)
+                task.update(phase=leaving.phase)
                 raise SystemExit(0) from None
-        if own.state.phase == Phase.FAILED:  # on another thread, or caught by the job
-            failure.halt(own, JobError(own.state.message))
-        own.update(phase=Phase.DONE, busy=False)
+        if task.state.phase == Phase.FAILED:  # on another thread, or caught by the job
+            failure.halt(task, JobError(task.state.message))
+        task.update(phase=Phase.DONE, busy=False)
 
-    def _work(self, own: link.Link, server: Any, spec: tf.train.ClusterSpec) -> None:
+    def _work(self, task: context.TaskContext, server: Any, spec: tf.train.ClusterSpec) -> None:
         def check_own_session() -> None:
             job_flags.refuse("it does not train under `self.session`", *sessions.FLAGS_OF_SESSION)
             sessions.refuse_unused_selection()
-            if own.role == EVALUATOR:
+            if task.role == EVALUATOR:
                 raise UsageError("--evaluator needs a job that trains under `self.session`, with an evaluation")
 
-        watch.install(own, server.target, check_own_session)
-        with self._graph(), tf.device(servers.device_setter(spec, own.index) if server else None):
-            self.worker_do(server, spec, own.index if own.role == WORKER else -1)
-        for each in feed.FEEDS:
+        tf_patches.install(task, server.target, check_own_session)
+        with self._graph(), tf.device(servers.device_setter(spec, task.index) if server else None):
+            self.worker_do(server, spec, task.index if task.role == WORKER else -1)
+        for each in stream.FEEDS:
             each.close()
 
-    def _serve(self, own: link.Link, server: Any, spec: tf.train.ClusterSpec) -> None:
+    def _serve(self, task: context.TaskContext, server: Any, spec: tf.train.ClusterSpec) -> None:
         with self._graph(), _exit_as_return():
-            self.ps_do(server, spec, own.index)
-        while not (own.orders.finish or own.closed):  # for as long as the run lives
+            self.ps_do(server, spec, task.index)
+        while not (task.desired.finish or task.closed):  # for as long as the run lives
             time.sleep(0.05)
 
 
@@ -153,28 +153,28 @@ def _exit_as_return() -> Iterator[None]:
             raise
 
 
-def _stop_on_sigterm(own: link.Link) -> None:
+def _stop_on_sigterm(task: context.TaskContext) -> None:
     def ask_to_stop(*_: object) -> None:
-        own.state.wants_stop = True
+        task.state.wants_stop = True
 
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, ask_to_stop)
 
 
-def _settle_paths(own: link.Link) -> None:
+def _settle_paths(task: context.TaskContext) -> None:
     if FLAGS.ckp_dir is None:
-        FLAGS.ckp_dir = own.briefing.ckp_dir
+        FLAGS.ckp_dir = task.run_info.ckp_dir
     for name in ("ckp_dir", "data_dir"):
         if FLAGS[name].value is not None:
-            FLAGS[name].value = qualify_flag(name, FLAGS[name].value, own.briefing.on_cluster)
+            FLAGS[name].value = qualify_flag(name, FLAGS[name].value, task.run_info.on_cluster)
     for name in ("export_dir", "init_from"):
         if (path := job_flags.setting(name)) is not None:
-            FLAGS[name].value = qualify_flag(name, path, own.briefing.on_cluster)
+            FLAGS[name].value = qualify_flag(name, path, task.run_info.on_cluster)
 
 
-def _publish_flags(own: link.Link, cluster: dict[str, list[str]]) -> None:
+def _publish_flags(task: context.TaskContext, cluster: dict[str, list[str]]) -> None:
     """Old code reads its place in the cluster from these."""
     hosts = {f"{role}_hosts": ",".join(filter(None, cluster[role])) for role in (PS, WORKER)}
-    place = {} if own.role == EVALUATOR else {"job_name": own.role, "task_index": str(own.index)}
+    place = {} if task.role == EVALUATOR else {"job_name": task.role, "task_index": str(task.index)}
     for name, text in (place | hosts).items():
         FLAGS[name].value = FLAGS[name].parser.parse(text)

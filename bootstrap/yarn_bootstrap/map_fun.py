@@ -12,14 +12,14 @@ import tensorflow.compat.v1 as tf
 from absl import flags
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cluster import link
-from yarn_bootstrap.cluster.messages import PS, WORKER
-from yarn_bootstrap.data import outlets
-from yarn_bootstrap.data.dataset import Dataset, open_data
-from yarn_bootstrap.data.survey import names_of
+from yarn_bootstrap.data.schema import names_of
 from yarn_bootstrap.errors import DataError, JobError, UsageError
 from yarn_bootstrap.job import YarnBootstrap
 from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.protocol.messages import PS, WORKER
+from yarn_bootstrap.task import context
+from yarn_bootstrap.training.input import adapters
+from yarn_bootstrap.training.input.dataset import Dataset, open_data
 
 _PATHS = ("ckp_dir", "data_dir")
 _PLACE = ("job_name", "task_index", "ps_hosts", "worker_hosts")
@@ -42,8 +42,8 @@ def _our_flags(args: Any) -> list[str]:
         parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, nargs="?", const="")
     values = vars(parser.parse_known_args()[0])
     for name in (*_PATHS, "epochs"):
-        if (own := args.get(name) if isinstance(args, Mapping) else getattr(args, name, None)) is not None:
-            values[name] = own
+        if (task := args.get(name) if isinstance(args, Mapping) else getattr(args, name, None)) is not None:
+            values[name] = task
     return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
 
@@ -56,15 +56,15 @@ class _MapFun(YarnBootstrap):
         self._call(Context(self, server, cluster_spec, PS, task_id))
 
     def worker_do(self, server: Any, cluster_spec: tf.train.ClusterSpec, task_id: int) -> None:
-        context = Context(self, server, cluster_spec, WORKER, task_id)
+        ctx = Context(self, server, cluster_spec, WORKER, task_id)
         try:
-            self._call(context)
+            self._call(ctx)
         except SystemExit as exit_:
             if exit_.code not in (None, 0):
                 raise
-        if context._feed and not context._feed.should_stop():
+        if ctx._feed and not ctx._feed.should_stop():
             problem = "before its feed was finished"
-        elif not context._feed and FLAGS.data_dir and not link.current().state.in_session:
+        elif not ctx._feed and FLAGS.data_dir and not context.current().state.in_session:
             problem = "without asking for the feed of --data_dir or running a session"
         else:
             return
@@ -73,18 +73,18 @@ class _MapFun(YarnBootstrap):
             "  If it caught an exception, let that through. If it means to end early, call the feed's terminate()."
         )
 
-    def _call(self, context: "Context") -> None:
+    def _call(self, ctx: "Context") -> None:
         if isinstance(self._args, list):  # as in TensorFlowOnSpark, for a function that parses them itself
             sys.argv = self._args
         elif isinstance(self._args, argparse.Namespace):
             vars(self._args).update({name: FLAGS[name].value for name in _PATHS if name in self._args})
-        self._map_fun(self._args, context)
+        self._map_fun(self._args, ctx)
 
 
 def _join() -> None:
     """Like TensorFlow's it never returns, but it lets the ps leave as soon as the run is over."""
-    own = link.current()
-    while not (own.orders.finish or own.closed):
+    task = context.current()
+    while not (task.desired.finish or task.closed):
         time.sleep(0.05)
     raise SystemExit(0)
 
@@ -104,7 +104,7 @@ class Context:
 
     def absolute_path(self, path: str) -> str:
         """On YARN, a path with no scheme is on the default file system, and a relative one in the user's home there."""
-        return storage.qualify(path, link.current().briefing.on_cluster)
+        return storage.qualify(path, context.current().run_info.on_cluster)
 
     def start_cluster_server(self, num_gpus: int = 1, rdma: bool = False) -> tuple[tf.train.ClusterSpec, Any]:
         """The cluster, and this task's server, which runs already. So `num_gpus` can no longer choose its devices."""
@@ -155,8 +155,8 @@ class DataFeed:
         self.columns = _choose_columns(whole, mapping, partitions)
         if data is None and len(self.columns) < len(whole.features):  # a null in another column is then no fault
             whole = open_data(features={name: whole.features[name] for name in self.columns})[0]
-        self._source = whole._feed(1, _epochs(), None)
-        self._batches = outlets.numpy_batches(self._source, {})  # with no features, nothing is padded
+        self._source = whole._stream(1, _epochs(), None)
+        self._batches = adapters.numpy_batches(self._source, {})  # with no features, nothing is padded
 
     def next_batch(self, batch_size: int) -> list[list[Any]] | dict[str, list[Any]]:
         """A list of rows, or with an `input_mapping` a list for each key. At the end it is short, or empty.
@@ -189,7 +189,7 @@ class DataFeed:
             with self._lock:
                 self._ended, self._rows = True, []
                 self._source.close()
-                link.current().ask("leave")
+                context.current().ask("leave")
 
     def batch_results(self, results: object) -> None:
         raise UsageError("there is no RDD for batch_results to fill. Export the model, and use yarn-bootstrap predict.")

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from yarn_bootstrap.cluster.messages import PS, WORKER, Container, Fault, Limits, Orders, Phase, Report
-from yarn_bootstrap.cluster.policy import Policy, Snapshot
+from yarn_bootstrap.protocol.config import Limits
+from yarn_bootstrap.protocol.messages import PS, WORKER, Container, DesiredState, Fault, Heartbeat, Phase
+from yarn_bootstrap.supervisor.policy.machine import Policy, Snapshot
 
 LIMITS = Limits(
     max_restarts=1000, allocation_timeout=60, startup_timeout=40, heartbeat_timeout=8, stall_timeout=30, stop_timeout=20
@@ -18,10 +19,17 @@ MEMORY = "2.1 GB of 2 GB physical memory used"
 class World:
     """Containers are granted late, their ends are told late, and workers step while every ps that they know lives."""
 
-    def __init__(self, seed=0, workers=3, ps=2, helper=True, capacity=99, last_step=150, limits=LIMITS, **settings):
-        self.rng, self.helper, self.capacity, self.last_step = random.Random(seed), helper, capacity, last_step
+    def __init__(
+        self, seed=0, workers=3, ps=2, managed_session=True, capacity=99, last_step=150, limits=LIMITS, **settings
+    ):
+        self.rng, self.managed_session, self.capacity, self.last_step = (
+            random.Random(seed),
+            managed_session,
+            capacity,
+            last_step,
+        )
         self.policy = Policy({PS: ps, WORKER: workers}, limits, **settings)
-        self.containers, self.reports, self.orders, self.due, self.known_ps = {}, {}, {}, {}, {}
+        self.containers, self.heartbeats, self.desired, self.due, self.known_ps = {}, {}, {}, {}, {}
         self.silent, self.hung, self.ends = set(), set(), {}
         self.now, self.step, self.generation, self.ports = 0, 0, 0, iter(range(1, 10**6))
         self.stop, self.scale = False, None
@@ -35,11 +43,11 @@ class World:
                 self.containers[name] = dataclasses.replace(container, state="ended", message=self.ends[name][1])
             elif container.state == "running" and name not in self.silent:
                 self.act(name, self.containers[name])
-        reports = {name: dataclasses.replace(report) for name, report in self.reports.items()}
+        heartbeats = {name: dataclasses.replace(heartbeat) for name, heartbeat in self.heartbeats.items()}
         actions = self.policy.step(
-            Snapshot(reports, list(self.containers.values()), True, self.stop, self.scale), self.now
+            Snapshot(heartbeats, list(self.containers.values()), True, self.stop, self.scale), self.now
         )
-        self.orders |= actions.orders
+        self.desired |= actions.desired
         for name in self.policy.gone:
             self.containers[name] = dataclasses.replace(self.containers[name], state="ended")
         for role, size in actions.add:
@@ -48,63 +56,77 @@ class World:
             self.due[name] = self.now + self.rng.uniform(0, 4)
         if self.policy.generation != self.generation:
             self.generation, self.step = self.policy.generation, self.step // 20 * 20
-        slots = [seat.slot for seat in self.policy.seats.values()]
+        slots = [member.slot for member in self.policy.members.values()]
         assert len(slots) == len(set(slots))
 
     def running(self):
         return [name for name, container in self.containers.items() if container.state == "running"]
 
     def serving(self):
-        names = [name for name in self.running() if name in self.reports and name not in self.silent]
-        return {f"{r.host}:{r.port}" for r in map(self.reports.get, names) if r.role == PS and r.phase == Phase.RUNNING}
+        names = [name for name in self.running() if name in self.heartbeats and name not in self.silent]
+        return {
+            f"{r.host}:{r.port}" for r in map(self.heartbeats.get, names) if r.role == PS and r.phase == Phase.RUNNING
+        }
 
     def act(self, name, container):
-        if name not in self.reports:
-            taken = {r.index for n, r in self.reports.items() if r.role == container.role and n in self.running()}
+        if name not in self.heartbeats:
+            taken = {r.index for n, r in self.heartbeats.items() if r.role == container.role and n in self.running()}
             index = min(set(range(99)) - taken)
-            self.reports[name] = Report(role=container.role, index=index, host=container.host)
-        report, orders = self.reports[name], self.orders.get(name, Orders())
-        report.beat += 1
-        if orders.dump_stacks:
-            report.stacks = f"the stack of {name}"
-        if orders.incarnation != report.incarnation:
-            phase = Phase.STARTING if orders.incarnation else Phase.IDLE
-            seat = {field: getattr(report, field) for field in ("role", "index", "host", "beat")}
-            self.reports[name] = Report(orders.incarnation, phase, **seat)
+            self.heartbeats[name] = Heartbeat(role=container.role, index=index, host=container.host)
+        heartbeat, desired = self.heartbeats[name], self.desired.get(name, DesiredState())
+        heartbeat.sequence += 1
+        if desired.dump_stacks:
+            heartbeat.stacks = f"the stack of {name}"
+        if desired.incarnation != heartbeat.incarnation:
+            phase = Phase.STARTING if desired.incarnation else Phase.IDLE
+            member = {field: getattr(heartbeat, field) for field in ("role", "index", "host", "sequence")}
+            self.heartbeats[name] = Heartbeat(desired.incarnation, phase, **member)
         elif name in self.hung:
             return
-        elif report.phase == Phase.STARTING:
-            report.phase, report.port = Phase.WAITING, next(self.ports)
-        elif report.phase == Phase.WAITING and orders.cluster:
-            assert orders.cluster[report.role][report.index] == f"{report.host}:{report.port}"
-            report.phase, report.helper = Phase.RUNNING, self.helper and report.role == WORKER
-            report.in_session, self.known_ps[name] = report.role == WORKER, set(orders.cluster[PS])
-        elif report.phase == Phase.RUNNING:
-            self.train(name, report, orders)
+        elif heartbeat.phase == Phase.STARTING:
+            heartbeat.phase, heartbeat.port = Phase.WAITING, next(self.ports)
+        elif heartbeat.phase == Phase.WAITING and desired.cluster:
+            assert desired.cluster[heartbeat.role][heartbeat.index] == f"{heartbeat.host}:{heartbeat.port}"
+            heartbeat.phase, heartbeat.managed_session = (
+                Phase.RUNNING,
+                self.managed_session and heartbeat.role == WORKER,
+            )
+            heartbeat.in_session, self.known_ps[name] = heartbeat.role == WORKER, set(desired.cluster[PS])
+        elif heartbeat.phase == Phase.RUNNING:
+            self.train(name, heartbeat, desired)
 
-    def train(self, name, report, orders):
-        if orders.finish and (report.helper or report.role == PS):
-            report.phase = Phase.DONE if report.role == PS else Phase.LEFT
-        elif report.role == PS:
+    def train(self, name, heartbeat, desired):
+        if desired.finish and (heartbeat.managed_session or heartbeat.role == PS):
+            heartbeat.phase = Phase.DONE if heartbeat.role == PS else Phase.LEFT
+        elif heartbeat.role == PS:
             return
         elif not self.known_ps[name] <= self.serving():
-            self.fail(report, Fault.PEER, "lost touch")
+            self.fail(heartbeat, Fault.PEER, "lost touch")
         elif self.step >= self.last_step:
-            report.phase = Phase.DONE
+            heartbeat.phase = Phase.DONE
         else:
             self.step += 1
-            report.step, report.ticks = self.step, report.ticks + 1
+            heartbeat.step, heartbeat.progress_count = self.step, heartbeat.progress_count + 1
 
-    def fail(self, report, fault, message):
-        report.phase, report.fault, report.message, report.failed_at = Phase.FAILED, fault, message, self.now
+    def fail(self, heartbeat, fault, message):
+        heartbeat.phase, heartbeat.fault, heartbeat.message, heartbeat.failed_at = (
+            Phase.FAILED,
+            fault,
+            message,
+            self.now,
+        )
 
     def name_of(self, role, index):
-        return next(name for name, seat in self.policy.seats.items() if seat.slot == (role, index))
+        return next(name for name, member in self.policy.members.items() if member.slot == (role, index))
 
     def hurt(self, name, how):
         if how in (Fault.KILLED, Fault.FROZEN, Fault.STORAGE, Fault.ERROR):
-            if name in self.reports and self.reports[name].phase in (Phase.STARTING, Phase.WAITING, Phase.RUNNING):
-                self.fail(self.reports[name], how, f"{how} in {name}")
+            if name in self.heartbeats and self.heartbeats[name].phase in (
+                Phase.STARTING,
+                Phase.WAITING,
+                Phase.RUNNING,
+            ):
+                self.fail(self.heartbeats[name], how, f"{how} in {name}")
             return
         self.silent.add(name)
         if how != "node lost":
@@ -119,7 +141,7 @@ class World:
     def training(self):
         start = self.step
         assert not self.run(
-            lambda: self.step > start + 10 and all(s.phase == "running" for s in self.policy.seats.values())
+            lambda: self.step > start + 10 and all(s.phase == "running" for s in self.policy.members.values())
         )
         return self
 
@@ -170,7 +192,7 @@ def test_the_jobs_own_error_is_the_cause_and_not_what_follows_it(seed):
         and outcome.error.endswith(f"error in {culprit}")
         and f"node-of-{culprit}" in outcome.error
     )
-    assert not world.policy.tally.restarts and world.now - failed_at <= 2
+    assert not world.policy.totals.restarts and world.now - failed_at <= 2
 
 
 def test_an_error_that_follows_a_lost_ps_is_not_the_jobs_own():
@@ -178,26 +200,26 @@ def test_an_error_that_follows_a_lost_ps_is_not_the_jobs_own():
     world.hurt(world.name_of(PS, 1), "node lost")
     world.hurt(world.name_of(WORKER, 2), Fault.ERROR)
     assert world.run().state == "succeeded"
-    assert [restart.task[:4] for restart in world.policy.tally.restarts] == ["ps 1"]
+    assert [restart.task[:4] for restart in world.policy.totals.restarts] == ["ps 1"]
 
 
-@pytest.mark.parametrize(("helper", "generations"), [(True, 0), (False, 1)])
-def test_only_a_chief_without_our_session_takes_the_others_with_it(helper, generations):
-    world = World(helper=helper).training()
+@pytest.mark.parametrize(("managed_session", "generations"), [(True, 0), (False, 1)])
+def test_only_a_chief_without_our_session_takes_the_others_with_it(managed_session, generations):
+    world = World(managed_session=managed_session).training()
     world.hurt(world.name_of(WORKER, 0), Fault.KILLED)
     assert world.run().state == "succeeded" and world.policy.generation == generations
-    assert 0 < world.policy.tally.restarts[0].seconds < 5
+    assert 0 < world.policy.totals.restarts[0].seconds < 5
 
 
 def test_lost_containers_spend_no_budget_and_killed_tasks_do():
     world = World(last_step=10**6, limits=dataclasses.replace(LIMITS, max_restarts=1))
     for how in ["node lost", "Container preempted by scheduler", "Container released on a *lost* node", Fault.KILLED]:
         world.training().hurt(world.name_of(WORKER, 1), how)
-        count = len(world.policy.tally.restarts)
-        world.run(lambda count=count: len(world.policy.tally.restarts) > count)
-        world.run(lambda: world.policy.tally.restarts[-1].seconds)
+        count = len(world.policy.totals.restarts)
+        world.run(lambda count=count: len(world.policy.totals.restarts) > count)
+        world.run(lambda: world.policy.totals.restarts[-1].seconds)
     world.hurt(world.name_of(WORKER, 2), Fault.KILLED)
-    assert (world.run().exit_code, len(world.policy.tally.restarts)) == (75, 4)
+    assert (world.run().exit_code, len(world.policy.totals.restarts)) == (75, 4)
 
 
 @pytest.mark.parametrize(
@@ -206,9 +228,9 @@ def test_lost_containers_spend_no_budget_and_killed_tasks_do():
 def test_memory_grows_up_to_its_cap(message, hint):
     world = World(last_step=10**6, sizes={PS: [2048], WORKER: [2048, 4096]}).training()
     world.hurt(world.name_of(WORKER, 1), message)
-    world.run(lambda: world.policy.tally.restarts and world.policy.tally.restarts[0].seconds)
+    world.run(lambda: world.policy.totals.restarts and world.policy.totals.restarts[0].seconds)
     assert world.containers[world.name_of(WORKER, 1)].size == 1
-    assert "--worker-memory 4096MiB" in world.policy.tally.notes[0] and hint in world.policy.tally.notes[0]
+    assert "--worker-memory 4096MiB" in world.policy.totals.notes[0] and hint in world.policy.totals.notes[0]
 
     world.hurt(world.name_of(WORKER, 1), message)
     assert "4096 MiB is the most" in world.run().error and hint in world.policy.outcome.error
@@ -223,7 +245,7 @@ def test_a_full_queue_fails_by_its_deadline_unless_fewer_workers_will_do():
     world.run(lambda: world.now > 100)
     assert world.policy.granted == {PS: 1, WORKER: 4, "evaluator": 0} and world.step > 100
     world.capacity = 6
-    assert world.run().state == "succeeded" and world.policy.tally.seats[WORKER, 4].report.ticks
+    assert world.run().state == "succeeded" and world.policy.totals.members[WORKER, 4].heartbeat.progress_count
 
 
 @pytest.mark.parametrize("role", [PS, WORKER])
@@ -234,12 +256,12 @@ def test_on_a_full_queue_workers_give_way_to_a_ps_or_the_chief(role):
         world.hurt(world.name_of(*slot), "Container preempted by scheduler")
 
     assert world.run().state == "succeeded" and world.step >= 400
-    assert any("gave up its container" in note for note in world.policy.tally.notes)
+    assert any("gave up its container" in note for note in world.policy.totals.notes)
 
 
 def test_a_ps_that_stalls_before_it_has_an_address_is_named():
     world = World()
-    world.run(lambda: any(seat.slot == (PS, 1) for seat in world.policy.seats.values()))
+    world.run(lambda: any(member.slot == (PS, 1) for member in world.policy.members.values()))
     world.hung.add(name := world.name_of(PS, 1))
     error = world.run().error
     assert error.startswith(f"ps 1 on node-of-{name} has no address 40 s") and f"the stack of {name}" in error
@@ -248,9 +270,9 @@ def test_a_ps_that_stalls_before_it_has_an_address_is_named():
 def test_a_stall_fails_unless_a_worker_says_that_it_is_busy():
     world = World().training()
     world.hung |= set(world.running())
-    world.reports[world.name_of(WORKER, 0)].busy = True
+    world.heartbeats[world.name_of(WORKER, 0)].busy = True
     assert not world.run(lambda: world.now > 500)
-    world.reports[world.name_of(WORKER, 0)].busy = False
+    world.heartbeats[world.name_of(WORKER, 0)].busy = False
     assert "stood still" in world.run().error and world.policy.outcome.error.count("the stack of") == 5
 
 

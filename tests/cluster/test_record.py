@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cluster import record, rpc
-from yarn_bootstrap.cluster.status import blank
 from yarn_bootstrap.errors import BootstrapError, UsageError
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.status import blank
+from yarn_bootstrap.rundir import record
 
 
 @pytest.fixture(params=["local", "hdfs"])
@@ -24,7 +25,7 @@ def status(run_id, address="unix:/elsewhere", host="another-machine", **known):
 def test_of_runs_that_start_at_once_one_gets_the_directory(folder):
     def start(number):
         try:
-            return record.Keeper(folder, status(f"run {number}"))
+            return record.RecordWriter(folder, status(f"run {number}"))
         except UsageError:
             return None
 
@@ -33,23 +34,23 @@ def test_of_runs_that_start_at_once_one_gets_the_directory(folder):
 
 
 def test_the_directory_is_free_once_its_run_is_over_or_its_supervisor_gone(folder):
-    record.Keeper(folder, status("first")).close(status("first", state="failed"))
+    record.RecordWriter(folder, status("first")).close(status("first", state="failed"))
     server = rpc.Server("127.0.0.1:0", {"run_id": lambda: "second"}, "a secret that the others lack")
-    record.Keeper(folder, status("second", f"127.0.0.1:{server.port}"))
+    record.RecordWriter(folder, status("second", f"127.0.0.1:{server.port}"))
     with pytest.raises(UsageError, match="run second is still using"):
-        record.Keeper(folder, status("third"))
+        record.RecordWriter(folder, status("third"))
 
     server.close()
-    record.Keeper(folder, status("third", "unix:/gone", socket.gethostname()))
-    record.Keeper(folder, status("fourth"))
+    record.RecordWriter(folder, status("third", "unix:/gone", socket.gethostname()))
+    record.RecordWriter(folder, status("fourth"))
 
     assert (record.find(folder)["id"], record.find(folder, "first")["state"]) == ("fourth", "failed")
 
 
 def test_a_run_that_cannot_be_asked_keeps_the_directory_until_its_record_is_old(tmp_path, monkeypatch):
-    silent = record.Keeper(str(tmp_path), status("silent"))
+    silent = record.RecordWriter(str(tmp_path), status("silent"))
     monkeypatch.setattr(record, "STALE_SECONDS", 0)
-    record.Keeper(str(tmp_path), status("next"))
+    record.RecordWriter(str(tmp_path), status("next"))
     monkeypatch.undo()
 
     silent.refresh(status("silent"), {})
@@ -58,11 +59,11 @@ def test_a_run_that_cannot_be_asked_keeps_the_directory_until_its_record_is_old(
 
 
 def test_a_new_attempt_finds_what_the_last_one_left(folder):
-    first = record.Keeper(folder, status("app"))
+    first = record.RecordWriter(folder, status("app"))
     first.refresh(status("app", examples=5), {"the data": ["its files"]})
     first.close(status("app", examples=7))
 
-    second = record.Keeper(folder, status("app"))
+    second = record.RecordWriter(folder, status("app"))
     assert (second.uri, second.earlier["examples"], second.files) == (first.uri, 7, {"the data": ["its files"]})
 
 

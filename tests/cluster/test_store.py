@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.yarn import idle_application
-from yarn_bootstrap.cluster import rpc
-from yarn_bootstrap.cluster.application import SkeinStore
-from yarn_bootstrap.cluster.store import MemoryStore, RemoteStore, claim_slot
 from yarn_bootstrap.errors import ClusterError
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.skein_app import SkeinStore
+from yarn_bootstrap.protocol.store import MemoryStore, RemoteStore, claim_slot
 
 
 @pytest.fixture(scope="module", params=["embedded", "skein"])

@@ -20,7 +20,7 @@ from support.records import (
     write_tfrecords,
 )
 from yarn_bootstrap.cli.main import main
-from yarn_bootstrap.data import writing
+from yarn_bootstrap.data.tools import writing
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ from support.records import (
     write_orc,
     write_parquet,
 )
-from yarn_bootstrap.data import splits, tfrecord
+from yarn_bootstrap.data import splits
 from yarn_bootstrap.data.features import Feature
+from yarn_bootstrap.data.formats import tfrecord
 from yarn_bootstrap.errors import DataError
 
 FEATURES = {"id": Feature("int64"), "pad": Feature("bytes")}

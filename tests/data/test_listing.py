@@ -3,8 +3,8 @@ import pytest
 
 from support.records import CODECS, read_lists, write, write_ids, write_idx, write_parquet
 from yarn_bootstrap import storage
-from yarn_bootstrap.data.listing import find_parts
 from yarn_bootstrap.data.splits import make_plan
+from yarn_bootstrap.data.tables.directory import find_parts
 from yarn_bootstrap.errors import DataError, UsageError
 
 

@@ -3,9 +3,9 @@ import pyarrow as pa
 import pytest
 
 from support.records import digits, png, read_all, write_csv, write_idx, write_mnist, write_parquet, write_tfrecords
-from yarn_bootstrap.data.listing import find_parts
 from yarn_bootstrap.data.mnist import SAMPLE, MnistReader
 from yarn_bootstrap.data.splits import make_plan
+from yarn_bootstrap.data.tables.directory import find_parts
 from yarn_bootstrap.errors import DataError
 
 IMAGES, LABELS = digits(60)

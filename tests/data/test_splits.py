@@ -19,11 +19,13 @@ from support.records import (
     write_tfrecords,
 )
 from yarn_bootstrap.cli.main import main
-from yarn_bootstrap.data import splits, tfrecord
+from yarn_bootstrap.data import splits
 from yarn_bootstrap.data.blocks import ReadOptions
 from yarn_bootstrap.data.features import Feature
-from yarn_bootstrap.data.listing import DataFile, find_parts
+from yarn_bootstrap.data.files import DataFile
+from yarn_bootstrap.data.formats import tfrecord
 from yarn_bootstrap.data.splits import Plan, make_plan
+from yarn_bootstrap.data.tables.directory import find_parts
 from yarn_bootstrap.errors import DataError
 
 ID = {"id": Feature("int64")}

@@ -25,9 +25,9 @@ from support.records import (
     write_tfrecords,
 )
 from yarn_bootstrap import storage
-from yarn_bootstrap.data import examples
 from yarn_bootstrap.data.blocks import ReadOptions
 from yarn_bootstrap.data.features import Feature
+from yarn_bootstrap.data.formats import examples
 from yarn_bootstrap.errors import DataError, StorageUnavailable, UsageError
 
 

@@ -5,9 +5,9 @@ import pyarrow.parquet
 import pytest
 
 from support import counting, records, stored
-from yarn_bootstrap.data.listing import find_parts
 from yarn_bootstrap.data.mnist import SAMPLE, MnistReader
 from yarn_bootstrap.data.splits import make_plan
+from yarn_bootstrap.data.tables.directory import find_parts
 
 
 @pytest.fixture

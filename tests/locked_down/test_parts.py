@@ -8,9 +8,9 @@ import uuid
 
 import pytest
 
-from yarn_bootstrap.cluster.deadlines import Deadlines
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.storage import hadoop_conf, tokens
+from yarn_bootstrap.supervisor.deadlines import Deadlines
 
 DAY = 86400
 CHOOSE = """

@@ -13,8 +13,9 @@ import pytest
 from support.counting import COUNTING, held, saved, write_data
 from support.hosts import SUBNET, SUBNET_6, network
 from support.runs import COMMAND, until
-from yarn_bootstrap.cluster import addresses, door, packet_filter, rpc
 from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.protocol import addresses, rpc
+from yarn_bootstrap.task import packet_filter, port_guard
 
 KNOCK = """
 import socket, sys
@@ -53,7 +54,7 @@ def link(monkeypatch):
 
 
 def test_a_server_is_guarded_from_its_first_moment_with_no_help_of_its_own(link):
-    with door.Door(link) as guard, socket.socket(guard._gate.family) as server:
+    with port_guard.PortGuard(link) as guard, socket.socket(guard._gate.family) as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         server.bind(("", guard.port))
         server.listen()
@@ -64,7 +65,7 @@ def test_a_server_is_guarded_from_its_first_moment_with_no_help_of_its_own(link)
 
 
 def test_a_strangers_earlier_connection_to_a_given_port_is_closed(link):
-    with socket.create_server(("127.0.0.1", 0)) as server, door.Door(link, server.getsockname()[1]) as guard:
+    with socket.create_server(("127.0.0.1", 0)) as server, port_guard.PortGuard(link, server.getsockname()[1]) as guard:
         ours, strangers = connect(guard.port), connect(guard.port, "127.0.0.2")
         accepted = [server.accept()[0] for _ in "ab"]
         guard.guard_server()

@@ -12,7 +12,7 @@ from support.counting import COUNTING, held, saved, write_data
 from support.runs import ON_NODE, until
 from support.yarn import application
 from yarn_bootstrap import storage
-from yarn_bootstrap.launch.driver import Driver
+from yarn_bootstrap.client.yarn.driver import Driver
 from yarn_bootstrap.minicluster import kerberos
 from yarn_bootstrap.storage import hadoop_conf, tokens
 

@@ -12,8 +12,7 @@ from support.counting import COUNTING, held, saved, write_data
 from support.runs import COMMAND, ON_NODE, until
 from support.yarn import applications, finished
 from yarn_bootstrap import storage
-from yarn_bootstrap.launch import names
-from yarn_bootstrap.training import versions
+from yarn_bootstrap.rundir import name_claims
 
 DAYS = ["2026-03-01", "2026-03-02", "2026-03-03"]
 REPOSITORY = {
@@ -82,11 +81,11 @@ def test_three_nights_of_clicks(user, hadoop, hdfs_dir):
     two = retried.result().succeeded()
     assert user(*second).succeeded()["id"] == two["id"]
     assert user("wait", f"{stem}-{DAYS[1]}", env={"YARN_BOOTSTRAP_HOME": str(user.folder / "third")}).code == 0
-    assert runs_named(hadoop, two["name"]) == [two["id"]] and list(versions.numbered(exports)) == [1, 2]
+    assert runs_named(hadoop, two["name"]) == [two["id"]] and list(exports.numbered(exports)) == [1, 2]
     assert two["metrics"]["test_auc"] > one["metrics"]["test_auc"] and two["global_step"] < 130
     assert two["provenance"]["init_from"] == one["checkpoint"]
     assert two["provenance"]["code"] == one["provenance"]["code"]
-    assert versions.about(two["export_dir"])["record"] == f"{two['ckp_dir']}/_runs/000001.json"
+    assert exports.about(two["export_dir"])["record"] == f"{two['ckp_dir']}/_runs/000001.json"
     assert str(hold) not in storage.read_bytes(f"{two['ckp_dir']}/_runs/000001.json").decode()
 
     for part in ("train", "test"):
@@ -104,7 +103,7 @@ def test_three_nights_of_clicks(user, hadoop, hdfs_dir):
 def test_a_name_runs_once_for_each_state_of_its_inputs(user, hadoop, hdfs_dir):
     name, data = uuid.uuid4().hex, write_data(f"{hdfs_dir}/data")
     command = ["submit", "--json", COUNTING, *ON_NODE, f"--name={name}", "--", f"--data_dir={data}", "--epochs=1"]
-    late = names.take(name, None, "asked", "made of")  # its submitter died before it had an application
+    late = name_claims.take(name, None, "asked", "made of")  # its submitter died before it had an application
 
     racing = [user.start(*COMMAND, *command) for _ in range(3)]
     (first,) = {each.result().succeeded()["id"] for each in racing}

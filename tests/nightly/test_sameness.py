@@ -5,9 +5,10 @@ import os
 import pytest
 
 from support.records import write_ids
-from yarn_bootstrap.cluster.status import blank
-from yarn_bootstrap.launch import paths, sameness
-from yarn_bootstrap.launch.request import Request
+from yarn_bootstrap.client.yarn import fingerprint
+from yarn_bootstrap.protocol import job_args
+from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.status import blank
 
 
 @pytest.fixture(autouse=True)
@@ -17,16 +18,16 @@ def no_cluster(tmp_path, monkeypatch):
 
 def likeness(*args, **settings):
     request = Request("job", list(args), **settings)
-    return sameness.of(request, "python", {}, paths.check_data(args, on_cluster=True))
+    return fingerprint.of(request, "python", {}, job_args.check_data(args, on_cluster=True))
 
 
 def test_what_makes_another_run(tmp_path):
     write_ids(tmp_path / "data/part-0", [1])
     write_ids(tmp_path / "side/words", [1])
     args = [f"--data_dir={tmp_path}/data", "--vocabulary", f"{tmp_path}/side", f"--ckp_dir={tmp_path}/model"]
-    seen = [likeness(*args).made_of]
+    seen = [likeness(*args).provenance]
     write_ids(tmp_path / "model/checkpoint", [1])
-    assert likeness(*args, workers=5).made_of == seen[0]
+    assert likeness(*args, workers=5).provenance == seen[0]
 
     for change in (
         lambda: os.utime(tmp_path / "data/part-0", (0, 0)),
@@ -35,10 +36,10 @@ def test_what_makes_another_run(tmp_path):
         lambda: args.append("--epochs=2"),
     ):
         change()
-        seen.append(likeness(*args).made_of)
-    seen.append(likeness(*args, variables={"A": "1"}).made_of)
+        seen.append(likeness(*args).provenance)
+    seen.append(likeness(*args, variables={"A": "1"}).provenance)
     assert len(set(seen)) == 6 and None not in seen
-    assert likeness(f"--input={tmp_path}/data/part-*").made_of is None
+    assert likeness(f"--input={tmp_path}/data/part-*").provenance is None
 
 
 def test_a_result_does_not_count_if_its_export_is_gone_or_it_read_other_files(tmp_path):
@@ -47,9 +48,9 @@ def test_a_result_does_not_count_if_its_export_is_gone_or_it_read_other_files(tm
 
     def counts(files, export=None):
         earlier = blank("a", provenance={"inputs": {"count": len(files), "files": files}}, export_dir=export)
-        return ours.is_repeat_of({"made_of": ours.made_of}, earlier)
+        return ours.is_repeat_of({"made_of": ours.provenance}, earlier)
 
     assert counts(list(ours.inputs), str(tmp_path))
     assert not counts(list(ours.inputs), str(tmp_path / "gone"))
     assert not counts([*ours.inputs, "hdfs:///named/in/the/code"])
-    assert not ours.is_repeat_of({"made_of": ours.made_of}, blank("a", state="succeeded"))  # only YARN remembers it
+    assert not ours.is_repeat_of({"made_of": ours.provenance}, blank("a", state="succeeded"))  # only YARN remembers it

@@ -7,8 +7,8 @@ import skein
 
 from yarn_bootstrap import api
 from yarn_bootstrap.cli import main, options
-from yarn_bootstrap.cluster.status import blank
 from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.protocol.status import blank
 
 SETTINGS = """
 job = "train.py"

@@ -11,9 +11,9 @@ import pytest
 from support.counting import saved
 from support.records import write_ids
 from support.runs import JOBS
-from yarn_bootstrap.cluster import record
 from yarn_bootstrap.errors import DataError, JobError, UsageError
-from yarn_bootstrap.training import earlier_model, gates
+from yarn_bootstrap.rundir import init_from, record
+from yarn_bootstrap.training import gates
 
 WARMING, SLOPES = JOBS / "warming.py", np.arange(1, 7)
 
@@ -100,17 +100,17 @@ def test_what_is_no_sound_model_is_refused(tmp_path):
     write_ids(tmp_path / "part-0", [1])
     for name, cause in (("absent", "nothing at"), ("", "is no checkpoint directory"), ("part-0", "is no checkpoint")):
         with pytest.raises(DataError, match=cause):
-            earlier_model.find(f"{tmp_path}/{name}")
+            init_from.find(f"{tmp_path}/{name}")
     commit(9, 2)
     (tmp_path / "model.ckpt-11.index").touch()
-    assert earlier_model.find(str(tmp_path)) == f"{tmp_path}/model.ckpt-9"
+    assert init_from.find(str(tmp_path)) == f"{tmp_path}/model.ckpt-9"
     commit(10, 3)
     with pytest.raises(DataError, match="ckpt-10 is damaged"):
-        earlier_model.find(str(tmp_path))
-    assert earlier_model.find(f"{tmp_path}/model.ckpt-9.index") == f"{tmp_path}/model.ckpt-9"
+        init_from.find(str(tmp_path))
+    assert init_from.find(f"{tmp_path}/model.ckpt-9.index") == f"{tmp_path}/model.ckpt-9"
     for name in ("", "model.ckpt-9", "model.ckpt-9.index"):
         with pytest.raises(UsageError, match="never written to"):
-            earlier_model.refuse_to_write(f"{tmp_path}/{name}", str(tmp_path))
+            init_from.refuse_to_write(f"{tmp_path}/{name}", str(tmp_path))
 
 
 def test_optimizer_state_is_told_from_the_model():

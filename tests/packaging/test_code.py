@@ -11,8 +11,8 @@ import pytest
 from support.environments import write_files
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.launch import code
-from yarn_bootstrap.launch.code import local_paths, prepare_code
+from yarn_bootstrap.packaging import code
+from yarn_bootstrap.packaging.code import local_paths, prepare_code
 
 PACKAGE = {"pkg/__init__.py": "", "pkg/data/table.csv": "1,2"}
 CLUTTER = {"pkg/.git/HEAD": "", "pkg/.env": "", "pkg/env/pyvenv.cfg": "", "pkg/__pycache__/old.pyc": ""}
@@ -32,7 +32,7 @@ def ship(tmp_path):
 def site(tmp_path, monkeypatch):
     """An empty site-packages, in place of this Python's."""
     (folder := tmp_path / "site-packages").mkdir()
-    monkeypatch.setattr("yarn_bootstrap.launch.packages.site_folders", lambda: [folder])
+    monkeypatch.setattr("yarn_bootstrap.packaging.packages.site_folders", lambda: [folder])
     return folder
 
 

@@ -11,8 +11,8 @@ import pytest
 from support.environments import add_this_package, make_venv, site_packages, write_files
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.launch import archive
-from yarn_bootstrap.launch.environment import Environment, prepare_environment
+from yarn_bootstrap.packaging import archive
+from yarn_bootstrap.packaging.environment import Environment, prepare_environment
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ import skein
 from support.environments import add_this_package, make_venv, run_hidden, site_packages, write_files
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli.main import main
-from yarn_bootstrap.launch.pack import MARKER
+from yarn_bootstrap.packaging.pack import MARKER
 from yarn_bootstrap.waiting import wait_for
 
 PROBE = """
@@ -131,7 +131,7 @@ def test_an_interrupted_repack_keeps_the_earlier_archive(packed):
 
 
 def test_only_our_own_archive_is_replaced_unasked(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("yarn_bootstrap.launch.pack.environment_files", lambda editables: {MARKER: b""})
+    monkeypatch.setattr("yarn_bootstrap.packaging.pack.environment_files", lambda editables: {MARKER: b""})
     dest = tmp_path / "mine.tar.gz"
     with tarfile.open(dest, "w:gz") as tar:
         tar.add(__file__)

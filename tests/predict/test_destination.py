@@ -7,8 +7,8 @@ import pytest
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import DataError, Replaced
+from yarn_bootstrap.predict.config import PredictConfig
 from yarn_bootstrap.predict.destination import Destination, receipt, refuse_to_replace
-from yarn_bootstrap.predict.order import Order
 
 
 class Killed(BaseException):
@@ -35,7 +35,7 @@ def test_a_kill_at_any_rename_leaves_the_old_result_or_the_new(tmp_path, monkeyp
     rename = storage.rename
     for allowed in itertools.count():
         folder, calls = tmp_path / str(allowed), itertools.count()
-        order = Order("model", ["data"], str(folder / "scores"), overwrite=True)
+        order = PredictConfig("model", ["data"], str(folder / "scores"), overwrite=True)
         finish(order, "old", [[1], [2], [3], [4]])
 
         def rename_and_die(*args, calls=calls, allowed=allowed, **how):
@@ -64,7 +64,7 @@ def test_a_replaced_worker_adds_no_part(tmp_path):
     def fence():
         raise Replaced
 
-    destination = Destination(Order("model", ["data"], str(tmp_path / "scores")), "run", fence)
+    destination = Destination(PredictConfig("model", ["data"], str(tmp_path / "scores")), "run", fence)
     with pytest.raises(Replaced):
         destination.write_part(0, [(pa.table({"y": [1]}), 0)])
     assert not destination.has_part(0)
@@ -73,7 +73,7 @@ def test_a_replaced_worker_adds_no_part(tmp_path):
 
 def test_only_earlier_predictions_are_replaced_and_only_when_asked(tmp_path):
     (dest := tmp_path / "scores").mkdir()
-    order = Order("model", ["data"], str(dest))
+    order = PredictConfig("model", ["data"], str(dest))
     finish(order, "first", [[1]])
     with pytest.raises(DataError, match="give --overwrite"):
         finish(order, "second", [[2]])

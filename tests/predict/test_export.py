@@ -9,14 +9,14 @@ import tensorflow.compat.v1 as tf
 
 from support.stock import serve
 from yarn_bootstrap import storage
-from yarn_bootstrap.cluster import link
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.rundir import exports
 from yarn_bootstrap.storage import plugin
+from yarn_bootstrap.task import context
 from yarn_bootstrap.training import export as exporting
-from yarn_bootstrap.training import versions
+from yarn_bootstrap.training.eval_inputs import feedable
 from yarn_bootstrap.training.export import Export
-from yarn_bootstrap.training.feeding import feedable
 
 FED = {"id": [0, 5, 9], "word": ["b", "?", "a"], "the/x y": [[1.0, 2.0], [3.0, 4.0], [-5.0, 6.0]]}
 
@@ -125,21 +125,21 @@ def test_a_version_on_hdfs_is_whole_or_absent_and_follows_the_highest(hdfs_dir):
         version = export.write(session, prefix, folder, features)
     assert version == storage.join(folder, "11")
     assert tf.train.load_variable(version + "/variables/variables", "scale") == 3
-    about = json.loads(storage.read_bytes(storage.join(version, versions.ABOUT)))
+    about = json.loads(storage.read_bytes(storage.join(version, exports.ABOUT)))
     assert about == {"version": 1, "run": None, "checkpoint": prefix, "defaults": {"word": "\xff", "the/x y": [1, 2]}}
 
 
 def test_a_run_exports_once_and_clears_up_after_its_lost_chief(tmp_path, monkeypatch):
-    own = SimpleNamespace(briefing=SimpleNamespace(run_id="first"), ask=lambda method: None)
+    own = SimpleNamespace(run_info=SimpleNamespace(run_id="first"), ask=lambda method: None)
     own.state = SimpleNamespace(ckp_dir=str(tmp_path))
-    monkeypatch.setattr(link, "_current", own)
+    monkeypatch.setattr(context, "_current", own)
     (tmp_path / ".unfinished-first/lost").mkdir(parents=True)
     (tmp_path / ".unfinished-other").mkdir()
     with tf.Graph().as_default(), tf.Session() as session:
         batch = queued_batch()
         export = Export(batch, y=batch["id"] + 1)
         written = [export.write(session, "ckpt-5", str(tmp_path)) for _ in range(2)]
-        own.briefing.run_id = "second"
+        own.run_info.run_id = "second"
         written.append(export.write(session, "ckpt-5", str(tmp_path)))
     assert written == [str(tmp_path / number) for number in "112"]
     assert sorted(path.name for path in tmp_path.iterdir()) == [".unfinished-other", "1", "2"]

@@ -13,7 +13,7 @@ from support.runs import ON_NODE
 from support.stock import serve
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli.main import main
-from yarn_bootstrap.training import versions
+from yarn_bootstrap.rundir import exports
 
 ROWS = 100_000
 FIRST_ID = 2**63 - ROWS
@@ -41,7 +41,7 @@ def test_clicks_learns_over_two_ps_and_its_export_predicts(user, tmp_path):
     for half in np.array_split(sums > sums.min(), 2):
         assert 0.05 < half.any(axis=1).mean() < 0.15  # the rows of some 2,200 keys, and no others
 
-    assert versions.about(status["export_dir"])["defaults"]["price"] == 1
+    assert exports.about(status["export_dir"])["defaults"]["price"] == 1
 
     result = user("predict", "export", "clicks/test.parquet", "scores", "--keep", "impression_id,clicked").succeeded()
     assert (result["records"], result["model"]) == (12_000, status["export_dir"])
@@ -73,8 +73,8 @@ def slow_model(tmp_path):
 def worker_has_scored(index, rows, restarts):
     def holds(status):
         scoring = [t for t in status["tasks"] if t["index"] == index and t["state"] == "running"]
-        mended = [restart for restart in status["restart_log"] if restart["seconds"] is not None]
-        return len(mended) == restarts and scoring and scoring[0]["examples"] >= rows
+        recovered = [restart for restart in status["restart_log"] if restart["seconds"] is not None]
+        return len(recovered) == restarts and scoring and scoring[0]["examples"] >= rows
 
     return holds
 

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from yarn_bootstrap.data import mnist
 from yarn_bootstrap.data.features import Feature
-from yarn_bootstrap.data.listing import find_files
 from yarn_bootstrap.data.splits import make_plan
+from yarn_bootstrap.data.tables.directory import find_files
 from yarn_bootstrap.errors import DataError, UsageError
-from yarn_bootstrap.predict.order import Order, find_model
+from yarn_bootstrap.predict.config import PredictConfig, find_model
 from yarn_bootstrap.predict.scoring import Scorer, group_splits
 from yarn_bootstrap.training.export import Export
 
@@ -60,7 +60,7 @@ def exported(folder, features, **outputs):
 
 
 def score(model, data, **how):
-    order = Order.from_json(Order(str(model), [str(data)], "", **how).to_json())
+    order = PredictConfig.from_json(PredictConfig(str(model), [str(data)], "", **how).to_json())
     plan = make_plan(find_files(order.data))
     scorer = Scorer(order, plan)
     pieces = [piece for part in group_splits(plan, 3) for split in part for piece in scorer.score(split)]

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.cluster.messages import TaskState
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.training.bundles import bundle_reads, bundled
-from yarn_bootstrap.training.calls import Calls, ops_behind
-from yarn_bootstrap.training.local_steps import LocalSteps
+from yarn_bootstrap.protocol.messages import TaskState
+from yarn_bootstrap.training.callables import Calls
+from yarn_bootstrap.training.graph import ops_behind
+from yarn_bootstrap.training.update.fusion import bundle_reads, bundled
+from yarn_bootstrap.training.update.local import LocalSteps
 
 
 @pytest.fixture

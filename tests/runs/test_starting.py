@@ -158,7 +158,7 @@ import importlib, sys
 from yarn_bootstrap.cli import main
 for command in main.COMMANDS:
     importlib.import_module("yarn_bootstrap.cli." + command.replace(" ", "_"))
-import yarn_bootstrap.launch.yarn
+import yarn_bootstrap.client.yarn.submit
 print(sorted({"tensorflow", "absl.flags"} & set(sys.modules)))
 """
     assert user.start(sys.executable, "-c", probe).result().out == "[]\n"

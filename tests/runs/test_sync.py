@@ -9,7 +9,7 @@ import pytest
 
 from support.counting import CLASSIC, COUNTING, held, saved, write_data
 from support.runs import JOBS, ON_NODE
-from yarn_bootstrap.cluster.desk import Desk
+from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,11 @@ def test_a_backup_is_not_waited_for_and_its_batches_are_counted(user):
 
 
 def test_a_backup_takes_no_step_of_its_own_after_the_others_have_finished():
-    desk = Desk()
-    desk.update(0, dict.fromkeys([1, 2], "worker"))
-    arrive, applied = (desk.methods("run")[name] for name in ("arrive", "applied"))
+    coordinator = Coordinator()
+    coordinator.update(0, dict.fromkeys([1, 2], "worker"))
+    arrive, applied = (coordinator.methods("run")[name] for name in ("arrive", "applied"))
     assert "parts" in arrive(1, 0, 10, 1) and applied(1, 150, 1)["counted"]
-    desk.update(0, {2: "worker"})
+    coordinator.update(0, {2: "worker"})
     assert arrive(2, 0, 10, 1) == {"round": 1, "step": 150, "counted": False}
 
 

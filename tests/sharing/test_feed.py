@@ -10,12 +10,12 @@ import types
 import numpy as np
 import pytest
 
-from yarn_bootstrap.cluster.desk import Desk
-from yarn_bootstrap.cluster.ledger import Ledger, split_order
-from yarn_bootstrap.cluster.messages import Orders, TaskState
-from yarn_bootstrap.data import feed, window
 from yarn_bootstrap.data.reader import Chunk
 from yarn_bootstrap.errors import DataError, Replaced, UsageError
+from yarn_bootstrap.protocol.messages import DesiredState, TaskState
+from yarn_bootstrap.supervisor.coordinator.service import Coordinator
+from yarn_bootstrap.supervisor.coordinator.split_queue import SplitQueue, split_order
+from yarn_bootstrap.training.input import shuffle_buffer, stream
 
 
 class Run:
@@ -23,14 +23,14 @@ class Run:
 
     def __init__(self, splits, epochs, batch_size, chunk=7, seed=0, position=None):
         self.splits, self.epochs, self.batch_size, self.chunk, self.seed = splits, epochs, batch_size, chunk, seed
-        self.desk, self.live, self.lock = Desk(), {0}, threading.Lock()
+        self.coordinator, self.live, self.lock = Coordinator(), {0}, threading.Lock()
         self.batches, self.errors = collections.defaultdict(list), []
-        self.desk.update(0, {0: "ps"})
+        self.coordinator.update(0, {0: "ps"})
         self.ask(0, "declare_input", 0, "files", len(splits), epochs, seed)
         self.ask(0, "begin", position or {}, False)
 
     def ask(self, caller, method, *args):
-        return json.loads(json.dumps(self.desk.methods("run")[method](caller, *json.loads(json.dumps(args)))))
+        return json.loads(json.dumps(self.coordinator.methods("run")[method](caller, *json.loads(json.dumps(args)))))
 
     def read(self, split, start):
         records = self.splits[split]
@@ -42,12 +42,12 @@ class Run:
     def set_live(self, worker, live):
         with self.lock:
             self.live = self.live | {worker} if live else self.live - {worker}
-            self.desk.update(0, {task: "worker" if task else "ps" for task in self.live})
+            self.coordinator.update(0, {task: "worker" if task else "ps" for task in self.live})
 
     def work(self, worker, steps, killed):
-        link = types.SimpleNamespace(index=worker, state=TaskState(), orders=Orders())
-        link.ask = lambda *args: self.ask(worker, *args)
-        own = feed.Feed(link, 0, self.read, self.batch_size, self.seed)
+        task = types.SimpleNamespace(index=worker, state=TaskState(), desired=DesiredState())
+        task.ask = lambda *args: self.ask(worker, *args)
+        own = stream.BatchStream(task, 0, self.read, self.batch_size, self.seed)
         try:
             for _ in range(steps):
                 own.commit()
@@ -84,8 +84,8 @@ STAYS = (10**9, False)
 @pytest.fixture(params=range(25))
 def case(request, monkeypatch):
     rng, ids = random.Random(request.param), itertools.count()
-    monkeypatch.setattr(window, "WINDOW_ROWS", rng.choice([5, 40, 1000]))
-    monkeypatch.setattr(feed, "ACKNOWLEDGE_SECONDS", 0)
+    monkeypatch.setattr(shuffle_buffer, "BUFFER_ROWS", rng.choice([5, 40, 1000]))
+    monkeypatch.setattr(stream, "ACKNOWLEDGE_SECONDS", 0)
     sizes = [rng.choice([0, 1, 30, 200]) for _ in range(rng.choice([1, 2, 9, 40]))]
     splits = [[None if rng.random() < 0.05 else next(ids) for _ in range(size)] for size in sizes] + [[next(ids)]]
     epochs = rng.randint(1, 3)
@@ -126,14 +126,14 @@ def test_a_saved_position_resumes_exactly_with_other_workers_batches_and_chunks(
 @pytest.mark.parametrize("pieces", [1, 256])
 def test_a_seed_fixes_the_order_and_a_file_sorted_by_label_is_mixed(pieces):
     splits = [ids.tolist() for ids in np.array_split(np.arange(10_000), pieces)]
-    orders = []
+    desired = []
     for seed in (1, 1, 2):
         run = Run(splits, 2, 100, chunk=1024, seed=seed)
         run.train(STAYS)
-        orders.append(run.batches[1])
+        desired.append(run.batches[1])
 
-    assert orders[0] == orders[1] != orders[2] and orders[0][:100] != orders[0][100:]
-    assert min(len({n // 1000 for n in batch}) for batch in orders[0]) >= 7
+    assert desired[0] == desired[1] != desired[2] and desired[0][:100] != desired[0][100:]
+    assert min(len({n // 1000 for n in batch}) for batch in desired[0]) >= 7
 
 
 @pytest.mark.parametrize("epochs", [None, 1, 5])
@@ -143,7 +143,7 @@ def test_data_with_no_usable_record_is_an_error_and_no_endless_wait(epochs):
 
 
 def test_a_position_in_other_files_is_refused_unless_it_is_reset():
-    position = {"0": Ledger("other files", 1, 1, 0).position()}
+    position = {"0": SplitQueue("other files", 1, 1, 0).position()}
     with pytest.raises(UsageError, match="other input files"):
         Run([[1]], 1, 1, position=position)
     assert Run([[1]], 1, 1).ask(0, "begin", position, True) is False

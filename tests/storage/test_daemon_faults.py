@@ -11,7 +11,7 @@ import pytest
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import StorageUnavailable
 from yarn_bootstrap.minicluster import MiniCluster, Options, kerberos
-from yarn_bootstrap.storage import files, patience
+from yarn_bootstrap.storage import files, retry
 
 pytestmark = pytest.mark.slow
 
@@ -107,7 +107,7 @@ def test_a_frozen_datanode(secure, tmp_path, monkeypatch):
         secure.pause("datanode")
         try:
             with monkeypatch.context() as patch:
-                patch.setenv(patience.VARIABLE, "2")
+                patch.setenv(retry.VARIABLE, "2")
                 with pytest.raises(StorageUnavailable, match=uri):
                     file.read(10)
                 with pytest.raises(StorageUnavailable, match=uri):

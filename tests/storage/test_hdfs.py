@@ -9,7 +9,7 @@ import pytest
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import StorageUnavailable
-from yarn_bootstrap.storage import files, patience
+from yarn_bootstrap.storage import files, retry
 
 BLOCKS = random.Random(1).randbytes(3 * 2**20 + 17)
 
@@ -82,7 +82,7 @@ def test_a_long_outage_is_an_error_and_the_client_recovers(hdfs_dir, relay, monk
     assert storage.stat(uri) is None
     relay.fail(state)
     with monkeypatch.context() as patch:
-        patch.setenv(patience.VARIABLE, "1")
+        patch.setenv(retry.VARIABLE, "1")
         with pytest.raises(StorageUnavailable, match=f"for 1 s while using {uri}"):
             storage.write_bytes(uri, b"x")
     relay.state = "up"
@@ -92,7 +92,7 @@ def test_a_long_outage_is_an_error_and_the_client_recovers(hdfs_dir, relay, monk
 
 @pytest.mark.parametrize("state", ["down", "frozen"])
 def test_the_other_namenode_is_tried(hadoop, hdfs_dir, relay, site, monkeypatch, state):
-    monkeypatch.setenv(patience.VARIABLE, "9")
+    monkeypatch.setenv(retry.VARIABLE, "9")
     path = path_of(hdfs_dir)
     addresses = {"a": relay.authority, "b": hadoop.default_fs.removeprefix("hdfs://")}
     site({"dfs.ha.namenodes.ha": "a, b"} | {f"dfs.namenode.rpc-address.ha.{k}": v for k, v in addresses.items()})
@@ -116,7 +116,7 @@ def test_ctrl_c_during_an_outage_is_not_hidden(hdfs_dir, relay, tmp_path, monkey
         relay.fail("down")
         raise KeyboardInterrupt
 
-    monkeypatch.setenv(patience.VARIABLE, "2")
+    monkeypatch.setenv(retry.VARIABLE, "2")
     (tmp_path / "file").write_bytes(b"x")
     with pytest.raises(KeyboardInterrupt):
         storage.upload(str(tmp_path / "file"), relay.through(f"{hdfs_dir}/file"), progress=interrupt)

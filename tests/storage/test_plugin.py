@@ -11,7 +11,7 @@ import hdfs_native
 import pytest
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.storage import patience
+from yarn_bootstrap.storage import retry
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_errors_have_their_own_codes(run, hadoop, hdfs_dir):
 
 def test_an_outage_is_not_taken_for_a_lost_peer(run, hdfs_dir, relay):
     relay.fail("frozen")
-    run("unavailable", relay.through(hdfs_dir), as_task=False, **{patience.VARIABLE: "0.5"})
+    run("unavailable", relay.through(hdfs_dir), as_task=False, **{retry.VARIABLE: "0.5"})
 
 
 def test_a_broken_write_is_made_again(run, hdfs_dir, relay):
@@ -84,7 +84,7 @@ def test_a_broken_write_is_made_again(run, hdfs_dir, relay):
 
 def test_a_write_that_stays_broken_fails_and_shows_no_part(run, hdfs_dir, relay):
     relay.on("addBlock", skip=1, down_for=100)
-    run("write_breaks", relay.through(hdfs_dir), **{patience.VARIABLE: "2"})
+    run("write_breaks", relay.through(hdfs_dir), **{retry.VARIABLE: "2"})
     assert not relay.triggers
     assert storage.read_bytes(f"{hdfs_dir}/file") == b""
 

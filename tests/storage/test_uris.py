@@ -9,7 +9,7 @@ import pytest
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.storage import hadoop_conf, patience
+from yarn_bootstrap.storage import hadoop_conf, retry
 
 ACCOUNT = pwd.getpwuid(os.geteuid()).pw_name
 XINCLUDE = 'xmlns:xi="http://www.w3.org/2001/XInclude"'
@@ -138,6 +138,6 @@ def test_a_broken_site_file_is_named(site, body, words):
 
 @pytest.mark.parametrize("value", ["soon", "0", "-1", "nan", "inf"])
 def test_a_wrong_timeout_is_refused(monkeypatch, value):
-    monkeypatch.setenv(patience.VARIABLE, value)
-    with pytest.raises(UsageError, match=patience.VARIABLE):
-        patience.timeout()
+    monkeypatch.setenv(retry.VARIABLE, value)
+    with pytest.raises(UsageError, match=retry.VARIABLE):
+        retry.timeout()

@@ -11,7 +11,7 @@ from absl import flags
 from keras import layers
 
 from yarn_bootstrap import FLAGS, KerasJob
-from yarn_bootstrap.cluster import link
+from yarn_bootstrap.task import context
 
 FIRST_TEST_ID = 1000
 
@@ -56,7 +56,7 @@ def towers(by_batch):
 def write_down(ids):
     if ids[0] < FIRST_TEST_ID:
         with Path(f"batches-{FLAGS.task_index}.json").open("a") as log:
-            print(json.dumps([link.current().state.step, ids.tolist()]), file=log)
+            print(json.dumps([context.current().state.step, ids.tolist()]), file=log)
         time.sleep(FLAGS.step_secs)
     return np.float32(0)
 

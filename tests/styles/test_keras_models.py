@@ -11,8 +11,8 @@ from keras import layers
 
 from yarn_bootstrap import KerasJob
 from yarn_bootstrap.errors import JobError, UsageError
-from yarn_bootstrap.keras_job import limits, result, step
-from yarn_bootstrap.keras_job.mirror import Mirror, eagerly
+from yarn_bootstrap.keras_job import result, step, unsupported
+from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 Y = X[:, :1] * X[:, 1:2]
@@ -32,9 +32,9 @@ def mirrored(make, worker=0, in_step=True, prepare=as_given):
     batch = {"x": tf.constant(X), "y": tf.constant(Y)}
     with eagerly():
         keras.utils.set_random_seed(5)
-        limits.check_model(model := make(), in_step)
+        unsupported.check_model(model := make(), in_step)
         step.build(model, prepare, batch)
-    return Mirror(model, worker), prepare, batch
+    return GraphBridge(model, worker), prepare, batch
 
 
 def started_session():
@@ -79,17 +79,17 @@ def accumulating():
 @pytest.mark.parametrize("make", [subclassed, mixed_precision, accumulating])
 def test_it_matches_fit(make):
     with tf.Graph().as_default():
-        mirror, prepare, batch = mirrored(make)
-        _, train_op = step.training_step(SimpleNamespace(cluster=None), mirror, prepare, batch)
+        bridge, prepare, batch = mirrored(make)
+        _, train_op = step.training_step(SimpleNamespace(cluster=None), bridge, prepare, batch)
         with started_session() as session:
             for _ in range(7):
                 session.run(train_op)
-            assert mirror.pull(session) == 7
+            assert bridge.pull(session) == 7
 
     keras.utils.set_random_seed(5)
     theirs = make()
     theirs.fit(X, Y, epochs=7, shuffle=False, verbose=0)
-    state = [[*model.weights, *model.optimizer.variables] for model in (mirror.model, theirs)]
+    state = [[*model.weights, *model.optimizer.variables] for model in (bridge.model, theirs)]
     for mine, other in zip(*state, strict=True):
         np.testing.assert_allclose(mine.numpy(), other.numpy(), rtol=2e-3, atol=1e-5, err_msg=mine.path)
 
@@ -187,10 +187,10 @@ def test_a_prepare_that_returns_no_labels_is_refused():
 
 def test_the_flag_replaces_a_rate_and_not_a_schedule():
     wrapped = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1))
-    limits.set_learning_rate(wrapped, 0.5)
+    unsupported.set_learning_rate(wrapped, 0.5)
     assert float(wrapped.inner_optimizer.learning_rate) == 0.5
 
     scheduled = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.25, 100))
-    limits.set_learning_rate(scheduled, 0.25)  # as when the job made it from the flag
+    unsupported.set_learning_rate(scheduled, 0.25)  # as when the job made it from the flag
     with pytest.raises(UsageError, match="cannot replace the schedule CosineDecay"):
-        limits.set_learning_rate(scheduled, 0.5)
+        unsupported.set_learning_rate(scheduled, 0.5)

@@ -1,9 +1,9 @@
 """The shipped MNIST sample in other forms."""
 
 from support import records
-from yarn_bootstrap.data.listing import find_parts
 from yarn_bootstrap.data.mnist import SAMPLE, MnistReader
 from yarn_bootstrap.data.splits import make_plan
+from yarn_bootstrap.data.tables.directory import find_parts
 
 
 def write_sample_as_idx(folder):

@@ -10,14 +10,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from yarn_bootstrap.cluster import rpc
-from yarn_bootstrap.cluster.desk import Desk
-from yarn_bootstrap.cluster.messages import SCALE_KEY, Container, Limits
-from yarn_bootstrap.cluster.store import MemoryStore, RemoteStore
-from yarn_bootstrap.cluster.supervisor import Supervisor
-from yarn_bootstrap.cluster.zygote import Zygote, die_with_parent
-from yarn_bootstrap.launch import container
-from yarn_bootstrap.launch.request import Request
+from yarn_bootstrap.agent import main
+from yarn_bootstrap.agent.zygote import Zygote
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.config import Limits, Request
+from yarn_bootstrap.protocol.ipc import die_with_parent
+from yarn_bootstrap.protocol.messages import SCALE_KEY, Container
+from yarn_bootstrap.protocol.store import MemoryStore, RemoteStore
+from yarn_bootstrap.supervisor.coordinator.service import Coordinator
+from yarn_bootstrap.supervisor.loop import Supervisor
 
 SUBNET, SUBNET_6, SECRET = "10.77.0.", "fd77::", "a secret"
 SUPERVISOR = f"{SUBNET}254:7000"
@@ -117,17 +118,17 @@ def supervise(hub, job, *args):
         if Path("workers").exists():
             store.put(SCALE_KEY, int(Path("workers").read_text() or 0))
 
-    store, desk = MemoryStore(), Desk()
-    server = rpc.Server(SUPERVISOR, store.methods() | desk.methods("hosts"), SECRET)
+    store, coordinator = MemoryStore(), Coordinator()
+    server = rpc.Server(SUPERVISOR, store.methods() | coordinator.methods("hosts"), SECRET)
     request = Request(job, list(args), limits=Limits(heartbeat_timeout=8))
-    briefing = request.briefing("hosts", str(Path("model").absolute()), False, SUPERVISOR)
-    watch(Supervisor(briefing, "hosts", request.policy(), store, Hosts(hub, store), desk).run(None, watch))
+    run_info = request.run_info("hosts", str(Path("model").absolute()), False, SUPERVISOR)
+    watch(Supervisor(run_info, "hosts", request.policy(), store, Hosts(hub, store), coordinator).run(None, watch))
     server.close()
 
 
 def contain(name, role, host):
     zygote = Zygote(Path(name))
-    container.serve(RemoteStore(SUPERVISOR, SECRET), name, role, host, SECRET, zygote.revive, Path(name))
+    main.serve(RemoteStore(SUPERVISOR, SECRET), name, role, host, SECRET, zygote.revive, Path(name))
 
 
 if __name__ == "__main__":

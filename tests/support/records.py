@@ -160,9 +160,9 @@ def read_all(reader):
 
 
 def open_reader(path, features=None, **settings):
-    from yarn_bootstrap.data.listing import find_parts
     from yarn_bootstrap.data.reader import Reader
     from yarn_bootstrap.data.splits import make_plan
+    from yarn_bootstrap.data.tables.directory import find_parts
 
     return Reader(make_plan(find_parts(str(path)).train), features, **settings)
 

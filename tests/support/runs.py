@@ -91,13 +91,13 @@ class Live(Started):
         self.name, self._run = name, None
 
     def status(self):
-        from yarn_bootstrap.cluster.status import blank
-        from yarn_bootstrap.launch import registry, runs
+        from yarn_bootstrap.client import registry, run
+        from yarn_bootstrap.protocol.status import blank
 
         entry = next((entry for entry in registry.entries() if entry.name == self.name), None)
         if not (entry and entry.address):
             return blank(None)
-        self._run = self._run or runs.Run(entry)
+        self._run = self._run or run.Run(entry)
         self._run.entry = entry
         return self._run._live() or blank(entry.id)
 
@@ -113,8 +113,8 @@ class Live(Started):
 
         def holds(status):
             running = [t for t in status["tasks"] if t["role"] == "worker" and t["state"] == "running" and t["step"]]
-            mended = [restart for restart in status["restart_log"] if restart["seconds"] is not None]
-            return len(running) == (workers or status["wanted"].get("worker")) and len(mended) >= restarts
+            recovered = [restart for restart in status["restart_log"] if restart["seconds"] is not None]
+            return len(running) == (workers or status["wanted"].get("worker")) and len(recovered) >= restarts
 
         return self.until(f"training after {restarts} restarts", holds)
 

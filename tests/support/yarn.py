@@ -7,8 +7,8 @@ import urllib.request
 import skein
 
 from support.runs import until
-from yarn_bootstrap.cluster.application import Application
-from yarn_bootstrap.launch.driver import Driver
+from yarn_bootstrap.client.yarn.driver import Driver
+from yarn_bootstrap.protocol.skein_app import Application
 
 
 def _get(cluster, path):

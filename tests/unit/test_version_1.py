@@ -3,15 +3,15 @@
 import pytest
 
 from support import records, stored
-from yarn_bootstrap.cluster import journal, record
-from yarn_bootstrap.cluster.ledger import split_order
-from yarn_bootstrap.data.listing import find_files, find_parts
+from yarn_bootstrap.client import registry
+from yarn_bootstrap.client.yarn import fingerprint
 from yarn_bootstrap.data.mnist import SAMPLE
 from yarn_bootstrap.data.splits import make_plan
-from yarn_bootstrap.launch import names, registry, sameness
-from yarn_bootstrap.launch.request import Request
+from yarn_bootstrap.data.tables.directory import find_files, find_parts
 from yarn_bootstrap.predict import destination
-from yarn_bootstrap.training import earlier_model, markers, versions
+from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.rundir import checkpoints, exports, init_from, logs, name_claims, record
+from yarn_bootstrap.supervisor.coordinator.split_queue import split_order
 
 
 @pytest.fixture
@@ -25,13 +25,13 @@ def folder(tmp_path, monkeypatch):
 def test_the_run_record_and_its_log(folder):
     found = record.find(f"{folder}/checkpoints", stored.RUN_ID)
     assert (found["state"], found["global_step"], found["metrics"]["best_step"]) == ("succeeded", 13, 13)
-    lines = journal.Follower(journal.folder_of(record.locate(f"{folder}/checkpoints", stored.RUN_ID))).new_lines()
+    lines = logs.Follower(logs.folder_of(record.locate(f"{folder}/checkpoints", stored.RUN_ID))).new_lines()
     assert ("worker", "ready to sum") in [(line.role, line.text) for line in lines]
     assert [(entry.id, entry.name) for entry in registry.entries()] == [(stored.RUN_ID, "sums")]
 
 
 def test_the_checkpoint_is_whole_and_its_position_is_in_the_same_splits(folder):
-    marker = markers.read(f"{folder}/checkpoints/model.ckpt-13", markers.sizes(f"{folder}/checkpoints")[13])
+    marker = checkpoints.read(f"{folder}/checkpoints/model.ckpt-13", checkpoints.sizes(f"{folder}/checkpoints")[13])
     assert marker["position"]["0"]["fingerprint"] == make_plan(find_parts([SAMPLE]).train).fingerprint
 
 
@@ -46,16 +46,16 @@ def test_files_are_cut_and_ordered_as_they_were(tmp_path):
 
 
 def test_the_export_leads_to_its_run_and_checkpoint(folder):
-    assert versions.about(f"{folder}/model/1")["run"] == stored.RUN_ID
-    assert earlier_model.find(f"{folder}/model") == f"{folder}/checkpoints/model.ckpt-13"
+    assert exports.about(f"{folder}/model/1")["run"] == stored.RUN_ID
+    assert init_from.find(f"{folder}/model") == f"{folder}/checkpoints/model.ckpt-13"
 
 
 def test_the_name_claim_is_found_and_matches_the_same_submission(folder):
-    claim = names.newest("nightly")
+    claim = name_claims.newest("nightly")
     assert claim.run()["id"] == "application_1700000000000_0001"
     config = Request("yarn_jobs.ymnist", ["--epochs=2"], "nightly", variables={"TZ": "UTC"})
-    ours = sameness.of(config, "environment/bin/python", {}, {})
-    assert (ours.asked, ours.made_of) == (claim.fields()["asked"], claim.fields()["made_of"])
+    ours = fingerprint.of(config, "environment/bin/python", {}, {})
+    assert (ours.asked, ours.provenance) == (claim.fields()["asked"], claim.fields()["made_of"])
 
 
 def test_predictions_and_converted_data(folder):

@@ -5,8 +5,10 @@ import random
 
 import pytest
 
-from yarn_bootstrap.cluster import charts, history, journal, output
-from yarn_bootstrap.cluster.status import blank
+from yarn_bootstrap.agent import log_relay
+from yarn_bootstrap.protocol.status import blank
+from yarn_bootstrap.rundir import history, logs
+from yarn_bootstrap.ui import charts
 
 
 def texts(lines):
@@ -15,11 +17,11 @@ def texts(lines):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_follower_sees_each_line_once_across_segments_and_masters(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(journal, "SEGMENT_BYTES", 600)
+    monkeypatch.setattr(logs, "SEGMENT_BYTES", 600)
     rng, numbers, folder = random.Random(seed), itertools.count(), str(tmp_path)
-    follower, said, heard = journal.Follower(folder), [], []
+    follower, said, heard = logs.Follower(folder), [], []
     for _ in range(2):
-        log = journal.Journal()
+        log = logs.RunLog()
         for end in range(1, 40):
             said += (lines := [str(next(numbers)) for _ in range(rng.randrange(9))])
             for _ in range(rng.choice([1, 2])):
@@ -28,36 +30,36 @@ def test_a_follower_sees_each_line_once_across_segments_and_masters(tmp_path, mo
                 log.save(folder)
                 heard += texts(follower.new_lines())
         log.save(folder)
-    assert heard + texts(follower.new_lines()) == said == texts(journal.Follower(folder).new_lines())
+    assert heard + texts(follower.new_lines()) == said == texts(logs.Follower(folder).new_lines())
 
 
 def test_a_flood_keeps_its_start_and_its_end_and_says_what_is_missing(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "SEGMENT_BYTES", 100)
-    monkeypatch.setattr(journal, "SEGMENTS", 4)
-    log = journal.Journal()
+    monkeypatch.setattr(logs, "SEGMENT_BYTES", 100)
+    monkeypatch.setattr(logs, "SEGMENTS", 4)
+    log = logs.RunLog()
     log.add("ps", 0, "ps_0", map(str, range(20)))
     log.save(str(tmp_path))
-    assert texts(journal.Follower(str(tmp_path)).new_lines()) == [
+    assert texts(logs.Follower(str(tmp_path)).new_lines()) == [
         *["0", "1", "older lines were dropped, beyond 4 MiB"],
         *["16", "17", "18", "19"],
     ]
 
 
 def test_a_failed_save_loses_nothing(tmp_path):
-    log, folder = journal.Journal(), tmp_path / "logs"
+    log, folder = logs.RunLog(), tmp_path / "logs"
     folder.touch()
     log.add("ps", 0, "ps_0", ["a"])
     with pytest.raises(NotADirectoryError):
         log.save(str(folder))
     folder.unlink()
     log.save(str(folder))
-    assert texts(journal.Follower(str(folder)).new_lines()) == ["a"]
+    assert texts(logs.Follower(str(folder)).new_lines()) == ["a"]
 
 
 def test_output_waits_for_a_lines_end_and_skips_a_backlog(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "BACKLOG_BYTES", 20)
+    monkeypatch.setattr(log_relay, "BACKLOG_BYTES", 20)
     with (tmp_path / "log").open("wb", buffering=0) as file:
-        reader = output.Output(tmp_path / "log")
+        reader = log_relay.Output(tmp_path / "log")
         file.write(b"one\n\xc3")
         assert reader.new_lines(partial=False) == ["one"]
         file.write(b"\xa9\xff")

@@ -17,7 +17,7 @@ from support.runs import COMMAND, JOBS, ON_NODE, parent_of, until
 from support.web import browser, get
 from support.yarn import finished
 from yarn_bootstrap import api, storage
-from yarn_bootstrap.launch import registry
+from yarn_bootstrap.client import registry
 
 TALKING, MARKUP = JOBS / "talking.py", "</pre><script>document.title='owned'</script><img src=x>"
 

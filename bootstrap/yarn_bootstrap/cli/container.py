@@ -4,7 +4,7 @@ import argparse
 import signal
 from pathlib import Path
 
-from yarn_bootstrap.launch import container
+from yarn_bootstrap.agent import main as agent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,5 +15,5 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # YARN is taking the container, and leaves no time for more
     if args.local:
         folder, name = args.local
-        return container.on_this_machine(Path(folder), name, name.rpartition("_")[0])
-    return container.on_yarn()
+        return agent.on_this_machine(Path(folder), name, name.rpartition("_")[0])
+    return agent.on_yarn()

@@ -4,8 +4,8 @@ import argparse
 
 from yarn_bootstrap.cli.data_options import add_read_options, add_selection, files_in, read_options
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.data.check import Report, check
-from yarn_bootstrap.data.listing import part_of
+from yarn_bootstrap.data.tables.directory import part_of
+from yarn_bootstrap.data.tools.check import Report, check
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.progress import Progress
 

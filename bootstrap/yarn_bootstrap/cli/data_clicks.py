@@ -6,9 +6,9 @@ import datetime
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli.options import count
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.data import writing
-from yarn_bootstrap.data.clicks import TEST_SHARE, World
+from yarn_bootstrap.data.tools.clicks import TEST_SHARE, World
 from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.storage import staging
 
 
 def _day(text: str) -> datetime.date:
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         if (entry := storage.stat(folder)) and (not entry.is_dir or storage.listdir(folder)):
             raise DataError(f"cannot write {folder}: it already exists. Name a new folder or day.")
     for folder, day in folders.items():
-        with writing.staging(storage.parent(folder)) as stage:
+        with staging.staging(storage.parent(folder)) as stage:
             world.write(stage, args.rows, day)
             if storage.stat(folder):
                 storage.remove(folder)  # only if it is still empty

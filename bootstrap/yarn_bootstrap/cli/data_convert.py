@@ -6,7 +6,7 @@ import dataclasses
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli.data_options import add_read_options, add_selection, files_in, read_options
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.data.convert import convert
+from yarn_bootstrap.data.tools.convert import convert
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.progress import Progress
 

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.data import examples, writing
 from yarn_bootstrap.data.blocks import Cells, object_array
-from yarn_bootstrap.data.listing import find_parts
+from yarn_bootstrap.data.formats import examples
 from yarn_bootstrap.data.mnist import SAMPLE, MnistReader
 from yarn_bootstrap.data.splits import make_plan
+from yarn_bootstrap.data.tables.directory import find_parts
+from yarn_bootstrap.data.tools import writing
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.progress import Progress
+from yarn_bootstrap.storage import staging
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.overwrite and (taken := next(filter(storage.stat, targets.values()), None)):
         raise DataError(f"cannot write {taken}: it already exists. Name another folder, or give --overwrite.")
     counts = {}
-    with writing.staging(dest) as stage:
+    with staging.staging(dest) as stage:
         with Progress("writing", unit="records") as progress:
             for part, files in parts.items():
                 payloads = _payloads(MnistReader(make_plan(files)), progress)

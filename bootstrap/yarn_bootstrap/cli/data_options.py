@@ -5,8 +5,10 @@ import dataclasses
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.data.blocks import ReadOptions
-from yarn_bootstrap.data.listing import DataFile, find_files, split_list
-from yarn_bootstrap.data.selection import Selection
+from yarn_bootstrap.data.files import DataFile
+from yarn_bootstrap.data.tables.directory import find_files
+from yarn_bootstrap.data.tables.partitions import Selection
+from yarn_bootstrap.storage.uris import split_list
 
 
 def add_read_options(parser: argparse.ArgumentParser) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 
 from yarn_bootstrap.cli import options
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.cluster.messages import Limits
-from yarn_bootstrap.launch import checks, probe, spec
-from yarn_bootstrap.launch.driver import Driver
-from yarn_bootstrap.launch.probe import Finding, finding
-from yarn_bootstrap.storage import patience
+from yarn_bootstrap.client.yarn import preflight, probe, spec
+from yarn_bootstrap.client.yarn.driver import Driver
+from yarn_bootstrap.client.yarn.probe import Finding, finding
+from yarn_bootstrap.protocol.config import Limits
+from yarn_bootstrap.storage import retry
 
 STORAGE_SECONDS = "15"
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    os.environ.setdefault(patience.VARIABLE, STORAGE_SECONDS)
+    os.environ.setdefault(retry.VARIABLE, STORAGE_SECONDS)
     findings = []
     for each in _findings(args):
         findings.append(each)
@@ -50,19 +50,19 @@ def _findings(args: argparse.Namespace) -> Iterator[Finding]:
         broken.extend([] if found["ok"] else [name])
         return found
 
-    yield attempt("Java", checks.java)
-    yield attempt("yarn", checks.yarn, "Java")
-    yield attempt("configuration", checks.configuration)
-    yield attempt("ticket", checks.login, "configuration")
-    yield attempt("Skein's certificate", checks.certificate)
-    yield attempt("HDFS home", checks.home, "ticket")
+    yield attempt("Java", preflight.java)
+    yield attempt("yarn", preflight.yarn, "Java")
+    yield attempt("configuration", preflight.configuration)
+    yield attempt("ticket", preflight.login, "configuration")
+    yield attempt("Skein's certificate", preflight.certificate)
+    yield attempt("HDFS home", preflight.home, "ticket")
     if {"yarn", "ticket", "Skein's certificate"}.intersection(broken):
         yield from (attempt(name, str, *broken) for name in ("queue", "largest container", *["a node"] * args.deep))
         return
     with Driver() as driver:
-        yield attempt("ResourceManager", lambda: f"its queues are {checks.queue_names(driver.client)}")
-        yield attempt("queue", lambda: checks.queue(driver.client, args.queue), "ResourceManager")
-        yield attempt("largest container", lambda: checks.largest_container(driver.client), "ResourceManager")
+        yield attempt("ResourceManager", lambda: f"its queues are {preflight.queue_names(driver.client)}")
+        yield attempt("queue", lambda: preflight.queue(driver.client, args.queue), "ResourceManager")
+        yield attempt("largest container", lambda: preflight.largest_container(driver.client), "ResourceManager")
         if args.deep:
             on_node: list[Finding] = []
 

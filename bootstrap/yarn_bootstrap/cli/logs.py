@@ -8,9 +8,10 @@ from typing import Any
 
 from yarn_bootstrap.cli import options
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.cluster.journal import MASTER, Line
-from yarn_bootstrap.cluster.messages import ROLES
-from yarn_bootstrap.launch import logs, runs
+from yarn_bootstrap.client import logs
+from yarn_bootstrap.client import run as runs
+from yarn_bootstrap.protocol.messages import ROLES
+from yarn_bootstrap.rundir.logs import MASTER, Line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -107,9 +107,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, code = str(error), BootstrapError.exit_code
     print(f"error: {message}", file=sys.stderr)
     if "master" in argv[:1]:
-        importlib.import_module("yarn_bootstrap.launch.master").fail_application(message)
+        importlib.import_module("yarn_bootstrap.supervisor.yarn").fail_application(message)
     if "--json" in (argv[: argv.index("--")] if "--" in argv else argv):
-        from yarn_bootstrap.cluster.status import blank
+        from yarn_bootstrap.protocol.status import blank
 
         failed = {"state": "failed", "error": message, "exit_code": code}
         print(json.dumps(blank(None, **failed) if set(argv[:1]) <= set(TAKE_A_JOB) else failed))

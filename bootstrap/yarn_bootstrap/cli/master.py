@@ -3,8 +3,8 @@
 import argparse
 
 from yarn_bootstrap.cli import options
-from yarn_bootstrap.launch import master
-from yarn_bootstrap.launch.request import resolve_job
+from yarn_bootstrap.protocol.config import resolve_job
+from yarn_bootstrap.supervisor import main as supervisor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,4 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return master.supervise(resolve_job(args.job), args.job_args, **options.supervisor_settings(args))
+    return supervisor.supervise(resolve_job(args.job), args.job_args, **options.supervisor_settings(args))

@@ -9,11 +9,10 @@ from typing import Any
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.cluster.messages import Limits
-from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, UsageError
-from yarn_bootstrap.launch import display
-from yarn_bootstrap.launch.request import Request, resolve_job, shipped_jobs
+from yarn_bootstrap.protocol.config import Limits, Request, resolve_job, shipped_jobs
+from yarn_bootstrap.protocol.status import Status
+from yarn_bootstrap.ui import terminal
 
 
 def seconds(text: str) -> float:
@@ -103,7 +102,7 @@ def add_run(parser: argparse.ArgumentParser, **how: Any) -> None:
 
 def conclude(args: argparse.Namespace, status: Status, interrupted: bool) -> int:
     """Print the result of a run that was followed, with its first cause last, and return the exit code."""
-    emit(args, status, display.summary(status))
+    emit(args, status, terminal.summary(status))
     if status["error"]:
         print(f"error: {status['error']}", file=sys.stderr)
     return INTERRUPTED_EXIT_CODE if interrupted and status["state"] == "stopped" else status["exit_code"] or 0

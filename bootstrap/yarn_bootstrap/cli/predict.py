@@ -10,16 +10,16 @@ from yarn_bootstrap.cli import options, submit
 from yarn_bootstrap.cli.data_options import add_read_options, add_selection, read_options
 from yarn_bootstrap.cli.output import emit
 from yarn_bootstrap.cli.run import train
-from yarn_bootstrap.cluster.messages import WORKER
-from yarn_bootstrap.cluster.record import LIVE_STATES
-from yarn_bootstrap.cluster.status import Status
+from yarn_bootstrap.client import registry
 from yarn_bootstrap.data.blocks import BLOCK_ROWS
-from yarn_bootstrap.data.listing import split_list
 from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, UsageError
-from yarn_bootstrap.launch import registry
-from yarn_bootstrap.launch.request import Request
 from yarn_bootstrap.predict import destination
-from yarn_bootstrap.predict.order import JOB, Order, find_model
+from yarn_bootstrap.predict.config import JOB, PredictConfig, find_model
+from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.messages import WORKER
+from yarn_bootstrap.protocol.status import Status
+from yarn_bootstrap.rundir.record import LIVE_STATES
+from yarn_bootstrap.storage.uris import split_list
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -53,17 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    order = _order(args)
-    job_args = [f"--order={order.to_json()}"]
+    config = _config(args)
+    job_args = [f"--order={config.to_json()}"]
     if not args.yarn:  # the run's record goes there
         job_args.append(f"--ckp_dir={registry.home() / 'predictions' / uuid.uuid4().hex}")
     settings = {"limits": options.limits(args), **options.task_settings(args)}
     request = Request(JOB, job_args, args.name, args.workers, ps=0, min_workers=1, **settings)
     status, interrupted = submit.send(args, request, []) if args.yarn else train(request, [])
-    return _conclude(args, order, status, interrupted) if status else 0
+    return _conclude(args, config, status, interrupted) if status else 0
 
 
-def _order(args: argparse.Namespace) -> Order:
+def _config(args: argparse.Namespace) -> PredictConfig:
     """Refuse what is sure to fail, before anything starts."""
     if not args.yarn and (flag := next((f for f in submit.ONLY_ON_YARN if getattr(args, f)), "")):
         raise UsageError(f"--{flag.replace('_', '-')} needs --yarn")
@@ -74,7 +74,7 @@ def _order(args: argparse.Namespace) -> Order:
     paths = split_list(args.data)
     if paths[1:] and "://" not in paths[-1] and storage.stat(storage.qualify(args.data, args.yarn)):
         paths = [args.data]  # a name with a comma in it
-    order = Order(
+    config = PredictConfig(
         model=find_model(storage.qualify(args.model, args.yarn)),
         data=[storage.qualify(path, args.yarn) for path in paths],
         dest=storage.qualify(args.dest, args.yarn).rstrip("/"),
@@ -90,24 +90,24 @@ def _order(args: argparse.Namespace) -> Order:
         where=args.where,
         require_success=args.require_success,
     )
-    order.files()
-    destination.refuse_to_replace(order)
-    return order
+    config.files()
+    destination.refuse_to_replace(config)
+    return config
 
 
-def _conclude(args: argparse.Namespace, order: Order, status: Status, interrupted: bool) -> int:
-    result = status | {"model": order.model, "dest": order.dest, "records": None}
+def _conclude(args: argparse.Namespace, config: PredictConfig, status: Status, interrupted: bool) -> int:
+    result = status | {"model": config.model, "dest": config.dest, "records": None}
     text = f"{status['name']} ({status['id']}): {status['state']}"
     if status["state"] not in LIVE_STATES:
         try:
-            destination.Destination(order, status["id"]).tidy()
+            destination.Destination(config, status["id"]).tidy()
         except OSError as error:
             logging.warning("an unfinished folder is left behind: %s", error)
     if status["state"] == "succeeded":
-        receipt = destination.receipt(order.dest)  # the run's own counts include what lost workers did in vain
+        receipt = destination.receipt(config.dest)  # the run's own counts include what lost workers did in vain
         result |= {"records": receipt["records"], "examples": receipt["records"], "skipped_records": receipt["skipped"]}
         skipped = f" (records skipped: {receipt['skipped']:,})" if receipt["skipped"] else ""
-        text += f"\n  wrote {receipt['records']:,} rows to {order.dest}{skipped}\n  model: {order.model}"
+        text += f"\n  wrote {receipt['records']:,} rows to {config.dest}{skipped}\n  model: {config.model}"
     emit(args, result, text)
     if status["error"]:
         print(f"error: {status['error']}", file=sys.stderr)

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from yarn_bootstrap.cli import options
-from yarn_bootstrap.cluster.status import Status
-from yarn_bootstrap.launch.interrupts import Interrupts
-from yarn_bootstrap.launch.request import Request
+from yarn_bootstrap.client.interrupts import Interrupts
+from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.status import Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from yarn_bootstrap.launch import local
+    from yarn_bootstrap.client import local
 
     if {"--help", "-h"}.intersection(args.job_args):
         local.show_help(options.request(args))
@@ -27,7 +27,7 @@ def perform(args: argparse.Namespace) -> Status:
 
 def train(request: Request, code: Sequence[str]) -> tuple[Status, bool]:
     """The run's last status, and whether it was interrupted."""
-    from yarn_bootstrap.launch import local
+    from yarn_bootstrap.client import local
 
     with Interrupts() as interrupts:
         return local.run(request, code, interrupts), interrupts.count > 0

@@ -4,15 +4,15 @@ import argparse
 
 from yarn_bootstrap.cli import options
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.cluster.messages import SCALE_KEY, WORKER
-from yarn_bootstrap.cluster.record import LIVE_STATES
-from yarn_bootstrap.cluster.status import Status
+from yarn_bootstrap.client import run as runs
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.launch import runs
-from yarn_bootstrap.launch.request import MAX_TASKS
+from yarn_bootstrap.protocol.config import MAX_TASKS
+from yarn_bootstrap.protocol.messages import SCALE_KEY, WORKER
+from yarn_bootstrap.protocol.status import Status
+from yarn_bootstrap.rundir.record import LIVE_STATES
 from yarn_bootstrap.waiting import wait_for
 
-PATIENCE_SECONDS = 120
+WAIT_SECONDS = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def perform(args: argparse.Namespace) -> Status:
             found.request(SCALE_KEY, args.workers)
             return status if status["wanted"].get(WORKER) == args.workers else None
 
-        return wait_for(f"{found.entry.id} to take the request", taken, PATIENCE_SECONDS, every=0.2)
+        return wait_for(f"{found.entry.id} to take the request", taken, WAIT_SECONDS, every=0.2)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,8 +6,10 @@ from typing import Any
 
 from yarn_bootstrap.cli import options
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.cluster.status import Status
-from yarn_bootstrap.launch import display, registry, runs
+from yarn_bootstrap.client import registry
+from yarn_bootstrap.client import run as runs
+from yarn_bootstrap.protocol.status import Status
+from yarn_bootstrap.ui import terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +24,7 @@ def perform(args: argparse.Namespace) -> Status:
 def run(args: argparse.Namespace) -> int:
     if args.run is not None:
         status = perform(args)
-        emit(args, status, display.details(status))
+        emit(args, status, terminal.details(status))
         return 0
     rows: list[dict[str, Any]] = [
         {"id": entry.id, "name": entry.name, "state": runs.Run(entry).quick_state(), "started": entry.started}

@@ -4,12 +4,13 @@ import argparse
 
 from yarn_bootstrap.cli import options
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.cluster.record import LIVE_STATES
-from yarn_bootstrap.cluster.status import Status
-from yarn_bootstrap.launch import display, runs
+from yarn_bootstrap.client import run as runs
+from yarn_bootstrap.protocol.status import Status
+from yarn_bootstrap.rundir.record import LIVE_STATES
+from yarn_bootstrap.ui import terminal
 from yarn_bootstrap.waiting import wait_for
 
-PATIENCE_SECONDS = 900
+WAIT_SECONDS = 900
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +27,10 @@ def perform(args: argparse.Namespace) -> Status:
             found.ask_to_stop()
             return None
 
-        return wait_for(f"{found.entry.id} to stop", stopped, PATIENCE_SECONDS, every=0.3)
+        return wait_for(f"{found.entry.id} to stop", stopped, WAIT_SECONDS, every=0.3)
 
 
 def run(args: argparse.Namespace) -> int:
     status = perform(args)
-    emit(args, status, display.details(status))
+    emit(args, status, terminal.details(status))
     return 0

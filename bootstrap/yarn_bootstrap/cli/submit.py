@@ -8,10 +8,10 @@ from typing import Any
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli import options
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.cluster.messages import ROLES
-from yarn_bootstrap.cluster.status import Status
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.launch.request import Request
+from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.messages import ROLES
+from yarn_bootstrap.protocol.status import Status
 
 LEAST_MIB = 256
 MAX_TAGS = 8  # YARN takes 10, and two are ours
@@ -93,46 +93,47 @@ def send(args: argparse.Namespace, request: Request, code: Sequence[str]) -> tup
 
 
 def _rehearse(args: argparse.Namespace, request: Request, code: Sequence[str]) -> Any:
-    from yarn_bootstrap.launch import yarn
+    from yarn_bootstrap.client.yarn import submit
 
-    yarn.check(request, code, args.env)
-    yarn.check_directory(request)
-    return yarn.prepare(request, _placement(args, request), code, args.env, dry_run=True)[0]
+    submit.check(request, code, args.env)
+    submit.check_directory(request)
+    return submit.prepare(request, _placement(args, request), code, args.env, dry_run=True)[0]
 
 
 def _submit(args: argparse.Namespace, request: Request, code: Sequence[str]) -> tuple[Status, bool]:
-    from yarn_bootstrap.launch import checks, once, sameness, yarn
-    from yarn_bootstrap.launch.driver import Driver
-    from yarn_bootstrap.launch.interrupts import Interrupts
-    from yarn_bootstrap.launch.runs import Run
+    from yarn_bootstrap.client.interrupts import Interrupts
+    from yarn_bootstrap.client.run import Run
+    from yarn_bootstrap.client.yarn import fingerprint, idempotency, preflight, submit
+    from yarn_bootstrap.client.yarn.driver import Driver
 
-    checks.before_submitting()
+    preflight.before_submitting()
     with Driver() as driver:
-        inputs = yarn.check(request, code, args.env)
-        application, python = yarn.prepare(request, _placement(args, request), code, args.env, dry_run=False)
+        inputs = submit.check(request, code, args.env)
+        application, python = submit.prepare(request, _placement(args, request), code, args.env, dry_run=False)
 
         def start() -> Run:
-            yarn.check_directory(request)
-            yarn.check_nodes(driver, application)
+            submit.check_directory(request)
+            submit.check_nodes(driver, application)
             interrupts.is_immediate = False  # from here on there is an application, which must not be left behind
-            return yarn.send(driver, application, python)
+            return submit.send(driver, application, python)
 
         with Interrupts() as interrupts:
             with interrupts.immediate():
                 if request.name and "again" in args:  # `predict` has a name too, but makes no claim to it
                     shipped = {name: each.source for name, each in application.master.files.items()}
-                    ours = sameness.of(request, python, shipped, inputs)
-                    run = once.submit(driver, application, ours, args.again, start)
+                    ours = fingerprint.of(request, python, shipped, inputs)
+                    run = idempotency.submit(driver, application, ours, args.again, start)
                 else:
                     run = start()
             limits = request.limits
-            status = yarn.follow(run, interrupts, limits.allocation_timeout, args.detach, limits.timeout)
+            status = submit.follow(run, interrupts, limits.allocation_timeout, args.detach, limits.timeout)
     return status, interrupts.count > 0
 
 
 def _placement(args: argparse.Namespace, request: Request) -> Any:
     """This uploads the extra files."""
-    from yarn_bootstrap.launch import checks, extra_files, spec
+    from yarn_bootstrap.client.yarn import preflight, spec
+    from yarn_bootstrap.packaging import extra_files
 
     roles = [role for role, count in request.counts.items() if count]
     memory, cores = ({role: getattr(args, f"{role}_{what}") for role in roles} for what in ("memory", "cores"))
@@ -140,7 +141,7 @@ def _placement(args: argparse.Namespace, request: Request) -> Any:
         raise UsageError("a task needs at least 1 core")
     if len(set(args.tag)) > MAX_TAGS:
         raise UsageError(f"a run has at most {MAX_TAGS} tags of yours, not {len(set(args.tag))}")
-    cache = storage.qualify(checks.CACHE_FOLDER, on_cluster=True)
+    cache = storage.qualify(preflight.CACHE_FOLDER, on_cluster=True)
     return spec.Placement(
         memory,
         cores,

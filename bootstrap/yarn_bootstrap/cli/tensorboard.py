@@ -12,9 +12,10 @@ from pathlib import Path
 from yarn_bootstrap import storage
 from yarn_bootstrap.cli import options
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.cluster.zygote import die_with_parent
+from yarn_bootstrap.client import run as runs
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.launch import board, runs
+from yarn_bootstrap.protocol.ipc import die_with_parent
+from yarn_bootstrap.ui import tensorboard
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,23 +28,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.owned:
         die_with_parent()
-    board.require()
-    board.hide_tensorflow()
+    tensorboard.require()
+    tensorboard.hide_tensorflow()
     if (args.port or 0) > 65535:
         raise UsageError(f"--port is at most 65535, not {args.port}")
     ckp_dir = _checkpoints_of(args.run)
     logdir = storage.qualify(args.logdir, on_cluster=False) if args.logdir else ckp_dir
     scratch = Path.cwd() if "CONTAINER_ID" in os.environ else None  # which YARN removes, however we end
     with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-", dir=scratch, ignore_cleanup_errors=True) as copy:
-        mirror = board.Mirror(ckp_dir, logdir, Path(copy))
+        mirror = tensorboard.Mirror(ckp_dir, logdir, Path(copy))
         mirror.refresh()
-        url = board.serve(Path(copy), args.port)
+        url = tensorboard.serve(Path(copy), args.port)
         emit(args, {"url": url, "logdir": logdir}, f"TensorBoard for {logdir} is at {url}")
         if sys.stdout.isatty() and os.environ.get("DISPLAY"):  # with none, it would be a browser in this terminal
             webbrowser.open(url)
         try:
             while True:
-                time.sleep(board.REFRESH_SECONDS)
+                time.sleep(tensorboard.REFRESH_SECONDS)
                 try:
                     mirror.refresh()
                 except OSError as error:

@@ -4,10 +4,11 @@ import argparse
 import math
 
 from yarn_bootstrap.cli import options
-from yarn_bootstrap.cluster.messages import Limits
-from yarn_bootstrap.cluster.status import Status
-from yarn_bootstrap.launch import following, runs
-from yarn_bootstrap.launch.interrupts import Interrupts
+from yarn_bootstrap.client import follow
+from yarn_bootstrap.client import run as runs
+from yarn_bootstrap.client.interrupts import Interrupts
+from yarn_bootstrap.protocol.config import Limits
+from yarn_bootstrap.protocol.status import Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def perform(args: argparse.Namespace) -> Status:
     with runs.find(args.run) as found:
-        return following.follow(found, Interrupts(), args.allocation_timeout, timeout=args.timeout)
+        return follow.follow(found, Interrupts(), args.allocation_timeout, timeout=args.timeout)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,1 +1,1 @@
-"""Finding, reading and sharing training data."""
+"""Turns files into NumPy columns. It knows of no run and no flag."""

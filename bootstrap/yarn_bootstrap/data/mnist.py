@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from yarn_bootstrap.data.blocks import Block, Cells, Decoded, ReadOptions
+from yarn_bootstrap.data.coerce import fit
 from yarn_bootstrap.data.features import BYTES, Feature
-from yarn_bootstrap.data.fitting import fit
+from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.data.reader import Reader
-from yarn_bootstrap.data.scan import Scanner
+from yarn_bootstrap.data.schema import names_of
 from yarn_bootstrap.data.splits import Plan
-from yarn_bootstrap.data.survey import names_of
 from yarn_bootstrap.errors import DataError
 
 SAMPLE = "package://yarn_bootstrap/data/sample"

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from yarn_bootstrap.data.blocks import Block, Cells, Damage, Decoded, ReadOptions
+from yarn_bootstrap.data.coerce import fit
 from yarn_bootstrap.data.features import Feature
-from yarn_bootstrap.data.fitting import fit
-from yarn_bootstrap.data.listing import DataFile
-from yarn_bootstrap.data.scan import Scanner
+from yarn_bootstrap.data.files import DataFile
+from yarn_bootstrap.data.formats.scan import Scanner
+from yarn_bootstrap.data.schema import SchemaInference, names_of, partition_cells, partition_features
 from yarn_bootstrap.data.splits import Plan
-from yarn_bootstrap.data.survey import Survey, names_of, partition_cells, partition_features
 from yarn_bootstrap.errors import DataError, UsageError
 
 SAMPLED_FILES = 3
@@ -88,32 +88,32 @@ class Reader:
         given = set.intersection(*(set(dict(partition)) for partition in partitions))
         return {name: feature for name, feature in features.items() if name not in given}
 
-    def _sample(self, scanner: Scanner, count: int) -> Survey:
+    def _sample(self, scanner: Scanner, count: int) -> SchemaInference:
         """Survey the start of the largest file in each of `count` stretches of the list.
 
         The largest of all goes first, so that a stray file sets no features. Damage waits until it is read.
         """
-        files, survey = self.plan.files, Survey()
+        files, inference = self.plan.files, SchemaInference()
         stretches = [files[len(files) * part // count : len(files) * (part + 1) // count] for part in range(count)]
         ranked = [sorted(stretch, key=lambda file: -file.size) for stretch in stretches if stretch]
         damage: tuple[DataFile, Damage] | None = None
         for stretch in sorted(ranked, key=lambda stretch: -stretch[0].size):
-            before = survey.records
+            before = inference.records
             for file in stretch:
                 with contextlib.closing(scanner.scan(file)) as blocks:
                     for index, block in enumerate(blocks, 1):
-                        if (found := survey.take(file, block)) and not damage:
+                        if (found := inference.take(file, block)) and not damage:
                             damage = (file, found[0])
-                        if index >= SAMPLED_BLOCKS and (survey.records > before or not self._skip_bad):
+                        if index >= SAMPLED_BLOCKS and (inference.records > before or not self._skip_bad):
                             break
-                if survey.records > before or (damage and not self._skip_bad):
+                if inference.records > before or (damage and not self._skip_bad):
                     break
-        if damage and not survey.records:
+        if damage and not inference.records:
             raise DataError(describe(*damage))
-        if not survey.records:
+        if not inference.records:
             where = files[0].uri + (f" or the {len(files) - 1:,} other files" if files[1:] else "") if files else "it"
             raise DataError(f"the data is empty: there are no records in {where}")
-        return survey
+        return inference
 
     def _chunk(self, file: DataFile, block: Block, passed: int, end: int) -> Chunk:
         decoded = block.decode()

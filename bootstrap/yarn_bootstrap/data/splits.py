@@ -11,12 +11,12 @@ import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from yarn_bootstrap.data import tfrecord
 from yarn_bootstrap.data.blocks import Unreadable
-from yarn_bootstrap.data.listing import DataFile
-from yarn_bootstrap.data.source import Source
+from yarn_bootstrap.data.files import DataFile, Split
+from yarn_bootstrap.data.formats import tfrecord
+from yarn_bootstrap.data.formats.source import Source
 from yarn_bootstrap.errors import DataError
 
 VERSION = 1
@@ -27,22 +27,6 @@ MAX_WALKED_BYTES = 256 << 20  # up to this total, every boundary comes from a wa
 MIN_SEARCHED_SPLIT_BYTES = 16 << 20  # beyond it each is searched for, which has to stay a small part of the reading
 MAX_OPENED_FILES = 512
 _WHOLE_SUFFIXES = (".gz", ".deflate", ".snappy", ".lz4", ".bz2", ".zst", ".csv", ".tsv", ".txt")
-
-
-class Split(NamedTuple):
-    """A byte range of a file. It owns the records, row groups or stripes that start in it.
-
-    Row group or stripe i of n is taken to start at i / n of the file, and all of a file that cannot be split at 0.
-    """
-
-    file: int  # an index into the plan's files
-    start: int
-    end: int
-    first: int | None = None  # TFRecords or lines before `start`, if both ends are known to lie between records
-
-    def share(self, count: int, size: int) -> range:
-        """Which of a file's `count` row groups, stripes or rows are this split's."""
-        return range(-(-self.start * count // size), -(-self.end * count // size))
 
 
 @dataclass(frozen=True)
@@ -116,7 +100,7 @@ def _cut(index: int, file: DataFile, target: int, walk: bool) -> list[Split]:
                 return _even(index, file.size, file.size // max(target, MIN_SEARCHED_SPLIT_BYTES))
             if kind == "IDX":
                 return _even(index, file.size, file.size // target)
-            from yarn_bootstrap.data import columnar  # only here, since it is slow to import
+            from yarn_bootstrap.data.formats import columnar
 
             groups = columnar.count_groups(source, kind)
         except Unreadable:

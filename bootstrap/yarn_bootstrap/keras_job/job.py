@@ -7,15 +7,17 @@ from typing import Any
 import keras
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.cluster import link
-from yarn_bootstrap.data.dataset import Dataset, open_data
 from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.job import YarnBootstrap
 from yarn_bootstrap.job_flags import FLAGS, setting, training_flags
-from yarn_bootstrap.keras_job import earlier_weights, limits, result, step
-from yarn_bootstrap.keras_job.mirror import Mirror, eagerly
-from yarn_bootstrap.training import earlier_model, warm_start
+from yarn_bootstrap.keras_job import result, step, unsupported
+from yarn_bootstrap.keras_job import warm_start as keras_warm_start
+from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
+from yarn_bootstrap.rundir import init_from
+from yarn_bootstrap.task import context
+from yarn_bootstrap.training import warm_start
 from yarn_bootstrap.training.export import Export
+from yarn_bootstrap.training.input.dataset import Dataset, open_data
 
 
 class KerasJob(YarnBootstrap):
@@ -41,8 +43,8 @@ class KerasJob(YarnBootstrap):
         super().start(unused_args)
 
     def worker_do(self, server: Any, cluster_spec: tf.train.ClusterSpec, task_id: int) -> None:
-        limits.check_backend()
-        own = link.current()
+        unsupported.check_backend()
+        task = context.current()
         train, test = self.data()
         has_an_end = setting("epochs") or setting("train_steps") or setting("early_stop")
         batch = train.shuffle_batch(FLAGS.batch_size, epochs=None if has_an_end else 1)
@@ -50,21 +52,21 @@ class KerasJob(YarnBootstrap):
             keras.utils.set_random_seed(setting("seed"))
             model = self._checked_model()
             step.build(model, self._prepared, batch)
-            earlier = warm_start.source(own) if task_id == 0 else None
-            if from_file := earlier and earlier.endswith(earlier_model.KERAS) and earlier:
-                earlier_weights.load(own, model, from_file)
+            earlier = warm_start.source(task) if task_id == 0 else None
+            if from_file := earlier and earlier.endswith(init_from.KERAS) and earlier:
+                keras_warm_start.load(task, model, from_file)
             tf.set_random_seed(setting("seed") + max(task_id, 0))  # for what draws from tf.random
         if from_file:
             tf.add_to_collection(warm_start.LOADED, from_file)
-        mirror = Mirror(model, max(task_id, 0))
-        loss, train_op = step.training_step(own, mirror, self._prepared, batch)
-        outcome = result.Result(mirror, test, self._prepared, batch)
-        export = Export(batch, **result.outputs(mirror, self._prepared, batch)) if setting("export_dir") else None
+        bridge = GraphBridge(model, max(task_id, 0))
+        loss, train_op = step.training_step(task, bridge, self._prepared, batch)
+        outcome = result.Result(bridge, test, self._prepared, batch)
+        export = Export(batch, **result.outputs(bridge, self._prepared, batch)) if setting("export_dir") else None
         with self.session(server, loss=loss, evaluation=outcome, export=export) as session:
             while not session.should_stop():
                 session.run(train_op)
         if task_id == 0:
-            own.note(f"the Keras model is in {outcome.save(own, FLAGS.ckp_dir)}")
+            task.note(f"the Keras model is in {outcome.save(task, FLAGS.ckp_dir)}")
 
     def _graph(self) -> AbstractContextManager[object]:
         return tf.Graph().as_default()  # Keras needs TensorFlow 2's behaviour, so that stays on
@@ -77,8 +79,8 @@ class KerasJob(YarnBootstrap):
 
     def _checked_model(self) -> keras.Model:
         model = self.model()
-        cluster = link.current().cluster
-        limits.check_model(model, in_step=setting("update") == "sync" or not (cluster and cluster["ps"]))
+        cluster = context.current().cluster
+        unsupported.check_model(model, in_step=setting("update") == "sync" or not (cluster and cluster["ps"]))
         if FLAGS["learning_rate"].present:
-            limits.set_learning_rate(model.optimizer, FLAGS.learning_rate)
+            unsupported.set_learning_rate(model.optimizer, FLAGS.learning_rate)
         return model

@@ -9,21 +9,21 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cluster.link import Link
-from yarn_bootstrap.data.dataset import Dataset
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.job_flags import FLAGS
 from yarn_bootstrap.keras_job import step
-from yarn_bootstrap.keras_job.mirror import Mirror, eagerly
+from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
+from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.evaluation import Evaluation
+from yarn_bootstrap.training.input.dataset import Dataset
 
 
 class Result(Evaluation):
     """Measures the session's model with Keras's own test step, and can then save the model that it measured last."""
 
-    def __init__(self, mirror: Mirror, test: Dataset | None, prepare: step.Prepare, batch: step.Batch) -> None:
-        self._mirror, self._data, self._features, self._step = mirror, test, step.specs_of(batch), 0
-        self._test_step = tf.function(lambda batch: mirror.model.test_step(prepare(batch)))
+    def __init__(self, bridge: GraphBridge, test: Dataset | None, prepare: step.Prepare, batch: step.Batch) -> None:
+        self._bridge, self._data, self._features, self._step = bridge, test, step.specs_of(batch), 0
+        self._test_step = tf.function(lambda batch: bridge.model.test_step(prepare(batch)))
         self._traces: dict[int, Callable[..., Any]] = {}
         if test is not None:
             with eagerly():
@@ -37,12 +37,12 @@ class Result(Evaluation):
         return self._traces[rows]
 
     def run(self, session: tf.Session) -> dict[str, float]:
-        self._step = self._mirror.pull(session)
+        self._step = self._bridge.pull(session)
         with eagerly():
             return {} if self._data is None else self._measure(self._data)
 
     def _measure(self, data: Dataset) -> dict[str, float]:
-        self._mirror.model.reset_metrics()
+        self._bridge.model.reset_metrics()
         logs = None
         for columns in data.scan(FLAGS.batch_size):
             if missing := self._features.keys() - columns.keys():
@@ -58,24 +58,24 @@ class Result(Evaluation):
                 metrics[f"test_{name}_{at}" if np.size(value) > 1 else f"test_{name}"] = float(number)
         return metrics
 
-    def save(self, link: Link, folder: str) -> str:
+    def save(self, task: TaskContext, folder: str) -> str:
         uri = storage.join(folder, f"model-{self._step}.keras")
         with tempfile.TemporaryDirectory() as scratch, eagerly():
-            self._mirror.model.save(f"{scratch}/model.keras")
-            link.ask("confirm")
+            self._bridge.model.save(f"{scratch}/model.keras")
+            task.ask("confirm")
             storage.upload(f"{scratch}/model.keras", uri, overwrite=True)
         return uri
 
 
-def outputs(mirror: Mirror, prepare: step.Prepare, batch: step.Batch) -> dict[str, tf.Tensor]:
+def outputs(bridge: GraphBridge, prepare: step.Prepare, batch: step.Batch) -> dict[str, tf.Tensor]:
     """One output is named `output`. Several keep their keys, or take their layers' names, or else are numbered."""
-    predicted = mirror.call(lambda batch: step.call(mirror.model, prepare(batch)[0], False), batch, effects=False)
+    predicted = bridge.call(lambda batch: step.call(bridge.model, prepare(batch)[0], False), batch, effects=False)
     if isinstance(predicted, Mapping):
         return {"_".join(map(str, path)): tensor for path, tensor in keras.tree.flatten_with_path(dict(predicted))}
     tensors = tf.nest.flatten(predicted)
     if len(tensors) == 1:
         return {"output": tensors[0]}
-    names = getattr(mirror.model, "output_names", None) or ()
+    names = getattr(bridge.model, "output_names", None) or ()
     if len(set(names)) != len(tensors):
         names = [f"output_{at}" for at in range(len(tensors))]
     return dict(zip(names, tensors, strict=True))

@@ -1,1 +1,1 @@
-"""Starting a run on this machine or on YARN. Nothing here imports TensorFlow."""
+"""Holds only the module that clients of every release ask a node to run."""

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.data import writing
 from yarn_bootstrap.errors import DataError
-from yarn_bootstrap.predict.order import Order
+from yarn_bootstrap.predict.config import PredictConfig
+from yarn_bootstrap.storage import staging
 
 VERSION = 1
 SUCCESS = "_SUCCESS"
@@ -31,27 +31,27 @@ def receipt(dest: str) -> dict[str, Any]:
     return {}
 
 
-def refuse_to_replace(order: Order) -> None:
-    dest, entry = order.dest, storage.stat(order.dest)
+def refuse_to_replace(config: PredictConfig) -> None:
+    dest, entry = config.dest, storage.stat(config.dest)
     names = [storage.name(inside.uri) for inside in storage.listdir(dest)] if entry and entry.is_dir else []
     if entry is None or (entry.is_dir and not names):
         return
     if not receipt(dest) or not all(map(_OUR_NAMES.fullmatch, names)):
         raise DataError(f"cannot write {dest}: it already exists, and is not from `predict`. Name a new folder.")
-    if not order.overwrite:
+    if not config.overwrite:
         raise DataError(f"cannot write {dest}: it already exists. Name a new folder, or give --overwrite.")
 
 
 class Destination:
     """Each step may be done again, by whoever replaces a lost worker. `fence` raises if this one has been replaced."""
 
-    def __init__(self, order: Order, run_id: str, fence: Callable[[], object] = lambda: None) -> None:
-        self._order, self._run_id, self._fence = order, run_id, fence
-        self._stage = storage.join(storage.parent(order.dest), f".unfinished-{run_id}")
+    def __init__(self, config: PredictConfig, run_id: str, fence: Callable[[], object] = lambda: None) -> None:
+        self._config, self._run_id, self._fence = config, run_id, fence
+        self._stage = storage.join(storage.parent(config.dest), f".unfinished-{run_id}")
         self._parts, self._old = storage.join(self._stage, "parts"), storage.join(self._stage, "old")
 
     def is_published(self) -> bool:
-        return receipt(self._order.dest).get("run") == self._run_id
+        return receipt(self._config.dest).get("run") == self._run_id
 
     def _counts(self, number: int) -> str:
         return storage.join(self._stage, f"{number}.json")
@@ -62,7 +62,7 @@ class Destination:
     def write_part(self, number: int, pieces: Iterable[tuple[pa.Table | None, int]]) -> None:
         """`pieces` has the rows, and how many were skipped before them. The counts come last, and mark it as done."""
         counts = {"records": 0, "skipped": 0}
-        temporary = writing.hidden_name(self._stage)
+        temporary = staging.hidden_name(self._stage)
         with contextlib.ExitStack() as stack:
             writer, held, size = None, [], 0
             for table, skipped in pieces:
@@ -86,22 +86,22 @@ class Destination:
         storage.write_bytes(self._counts(number), json.dumps(counts).encode(), overwrite=True)
 
     def publish(self, parts: int) -> None:
-        order, counts = self._order, [json.loads(storage.read_bytes(self._counts(number))) for number in range(parts)]
+        config, counts = self._config, [json.loads(storage.read_bytes(self._counts(number))) for number in range(parts)]
         totals = {name: sum(each[name] for each in counts) for name in ("records", "skipped")}
         if not totals["records"]:
-            raise DataError(f"there are no sound records in {', '.join(order.data)}")
-        about = {"version": VERSION, "by": "yarn-bootstrap predict", "run": self._run_id, "model": order.model}
-        text = json.dumps(about | {"data": order.data, **totals})
+            raise DataError(f"there are no sound records in {', '.join(config.data)}")
+        about = {"version": VERSION, "by": "yarn-bootstrap predict", "run": self._run_id, "model": config.model}
+        text = json.dumps(about | {"data": config.data, **totals})
         storage.write_bytes(storage.join(self._parts, SUCCESS), text.encode(), overwrite=True)
-        refuse_to_replace(order)
+        refuse_to_replace(config)
         self._fence()
-        if storage.stat(order.dest):
-            storage.rename(order.dest, self._old)
-        storage.rename(self._parts, order.dest)
+        if storage.stat(config.dest):
+            storage.rename(config.dest, self._old)
+        storage.rename(self._parts, config.dest)
 
     def tidy(self) -> None:
         """Remove what is unfinished. If the run broke off between its two renames, the earlier result comes back."""
-        if storage.stat(self._old) and not storage.stat(self._order.dest):
-            storage.rename(self._old, self._order.dest)
+        if storage.stat(self._old) and not storage.stat(self._config.dest):
+            storage.rename(self._old, self._config.dest)
         if storage.stat(self._stage):
             storage.remove(self._stage, recursive=True)

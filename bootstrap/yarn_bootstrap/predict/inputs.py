@@ -7,24 +7,25 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.data import examples, mnist
+from yarn_bootstrap.data import mnist
 from yarn_bootstrap.data.blocks import Block, Cells, Decoded, object_array
+from yarn_bootstrap.data.coerce import cast, fit
 from yarn_bootstrap.data.features import Feature
-from yarn_bootstrap.data.fitting import cast, fit
-from yarn_bootstrap.data.outlets import LENGTH_SUFFIX, pad
+from yarn_bootstrap.data.formats import examples
+from yarn_bootstrap.data.padding import LENGTH_SUFFIX, pad
 from yarn_bootstrap.data.reader import Reader
+from yarn_bootstrap.data.schema import names_of
 from yarn_bootstrap.data.splits import Plan
-from yarn_bootstrap.data.survey import names_of
 from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.predict.config import PredictConfig
 from yarn_bootstrap.predict.model import Model
-from yarn_bootstrap.predict.order import Order
 
 
 class ByFeature:
     """Each input is the column of its name. `wanted` says how to read the columns."""
 
-    def __init__(self, order: Order, model: Model, stored: Mapping[str, Feature]) -> None:
-        self._columns = {name: order.inputs.get(name, name) for name in model.inputs}
+    def __init__(self, config: PredictConfig, model: Model, stored: Mapping[str, Feature]) -> None:
+        self._columns = {name: config.inputs.get(name, name) for name in model.inputs}
         self._features = {
             name: _feature(name, spec, model.defaults.get(name), stored.get(self._columns[name]))
             for name, spec in model.inputs.items()
@@ -83,8 +84,8 @@ class AsExamples:
 class AsMnist(mnist.MnistReader):
     """Digits that are to be scored need have no label."""
 
-    def __init__(self, order: Order, plan: Plan) -> None:
-        super().__init__(plan, skip_bad=order.skip_bad, options=order.options)
+    def __init__(self, config: PredictConfig, plan: Plan) -> None:
+        super().__init__(plan, skip_bad=config.skip_bad, options=config.options)
         self.wanted = {name: self._wanted[name] for name in self._images}
 
     def _choose(self, stored: Mapping[str, Feature]) -> tuple[list[str], str]:
@@ -97,11 +98,11 @@ class AsMnist(mnist.MnistReader):
         return {"image_raw": self._columns(Decoded(cells, decoded.bad), block.rows)["image_raw"]}
 
 
-def choose(order: Order, model: Model, sample: Reader) -> ByFeature | AsExamples | AsMnist:
+def choose(config: PredictConfig, model: Model, sample: Reader) -> ByFeature | AsExamples | AsMnist:
     (name, spec), *others = model.inputs.items()
-    if not (others or order.inputs):
+    if not (others or config.inputs):
         if name == "image_raw" and spec.is_compatible_with(tf.TensorSpec([None, mnist.PIXELS], tf.uint8)):
-            return AsMnist(order, sample.plan)
+            return AsMnist(config, sample.plan)
         if spec.dtype == tf.string and model.parses_examples and name not in sample.features:
             return AsExamples(name, sample.features, sample.partition_columns)
-    return ByFeature(order, model, sample.features)
+    return ByFeature(config, model, sample.features)

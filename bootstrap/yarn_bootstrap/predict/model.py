@@ -11,10 +11,10 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.data.survey import names_of
+from yarn_bootstrap.data.schema import names_of
 from yarn_bootstrap.errors import DataError, UsageError
-from yarn_bootstrap.predict.order import Order
-from yarn_bootstrap.training import versions
+from yarn_bootstrap.predict.config import PredictConfig
+from yarn_bootstrap.rundir import exports
 
 _PARSERS = ("ParseExample", "ParseSingleExample", "ParseSequenceExample", "ParseSingleSequenceExample")
 
@@ -22,27 +22,27 @@ _PARSERS = ("ParseExample", "ParseSingleExample", "ParseSequenceExample", "Parse
 class Model:
     """Making one reads only the graph, so that a mistake is reported before any large variable is loaded."""
 
-    def __init__(self, order: Order) -> None:
-        self._uri, self._batch_size = order.model, order.batch_size
-        meta_graph = _meta_graph(order.model)
+    def __init__(self, config: PredictConfig) -> None:
+        self._uri, self._batch_size = config.model, config.batch_size
+        meta_graph = _meta_graph(config.model)
         self._tags = list(meta_graph.meta_info_def.tags)
-        signature = _signature(meta_graph, order)
-        if unknown := [name for name in order.outputs if name not in signature.outputs]:
+        signature = _signature(meta_graph, config)
+        if unknown := [name for name in config.outputs if name not in signature.outputs]:
             raise UsageError(f"the model has no output {unknown[0]}. It has: {names_of(sorted(signature.outputs))}")
-        if unknown := [name for name in order.inputs if name not in signature.inputs]:
+        if unknown := [name for name in config.inputs if name not in signature.inputs]:
             raise UsageError(f"the model has no input {unknown[0]}. It has: {names_of(sorted(signature.inputs))}")
         self.outputs = {
-            name: _dense(name, signature.outputs[name]) for name in order.outputs or sorted(signature.outputs)
+            name: _dense(name, signature.outputs[name]) for name in config.outputs or sorted(signature.outputs)
         }
         self._inputs = {name: _dense(name, info) for name, info in sorted(signature.inputs.items())}
         self.inputs = {name: _spec(info) for name, info in signature.inputs.items()}
         if not self.inputs or any(spec.shape.rank == 0 for spec in self.inputs.values()):
-            raise UsageError(f"this signature of {order.model} takes no batch of rows. Name another with --signature.")
+            raise UsageError(f"this signature of {config.model} takes no batch of rows. Name another with --signature.")
         self._fixed_size = max((spec.shape.as_list()[0] or 0 for spec in self.inputs.values() if spec.shape), default=0)
         graph = meta_graph.graph_def
         nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
         self.parses_examples = any(node.op.startswith(_PARSERS) for node in nodes)
-        self.defaults: dict[str, Any] = versions.about(order.model).get("defaults", {})
+        self.defaults: dict[str, Any] = exports.about(config.model).get("defaults", {})
 
     @functools.cached_property
     def _session(self) -> tf.Session:
@@ -82,11 +82,13 @@ def _meta_graph(uri: str) -> Any:
     return min(model.meta_graphs, key=lambda g: ("serve" not in g.meta_info_def.tags, len(g.meta_info_def.tags)))
 
 
-def _signature(meta_graph: Any, order: Order) -> Any:
+def _signature(meta_graph: Any, config: PredictConfig) -> Any:
     names = sorted(name for name in meta_graph.signature_def if not name.startswith("__saved_model"))
-    name = order.signature or (names[0] if len(names) == 1 else "serving_default")
+    name = config.signature or (names[0] if len(names) == 1 else "serving_default")
     if name not in names:
-        raise UsageError(f"{order.model} has no signature {name}. For --signature, it has: {names_of(names) or 'none'}")
+        raise UsageError(
+            f"{config.model} has no signature {name}. For --signature, it has: {names_of(names) or 'none'}"
+        )
     return meta_graph.signature_def[name]
 
 

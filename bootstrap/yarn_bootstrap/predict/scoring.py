@@ -9,18 +9,18 @@ import numpy as np
 import pyarrow as pa
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.data import columnar
 from yarn_bootstrap.data.blocks import Block, Damage
-from yarn_bootstrap.data.listing import DataFile
+from yarn_bootstrap.data.files import DataFile, Split
+from yarn_bootstrap.data.formats import columnar
+from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.data.reader import MAX_WARNINGS, Reader, describe
-from yarn_bootstrap.data.scan import Scanner
-from yarn_bootstrap.data.splits import Plan, Split
-from yarn_bootstrap.data.survey import partition_cells
+from yarn_bootstrap.data.schema import partition_cells
+from yarn_bootstrap.data.splits import Plan
 from yarn_bootstrap.errors import DataError, UsageError
 from yarn_bootstrap.predict import inputs
-from yarn_bootstrap.predict.kept import Kept, from_numpy
+from yarn_bootstrap.predict.config import PredictConfig
 from yarn_bootstrap.predict.model import Model
-from yarn_bootstrap.predict.order import Order
+from yarn_bootstrap.predict.passthrough import PassThrough, from_numpy
 
 PARTS_PER_WORKER = 4
 MIN_PART_BYTES, MAX_PART_BYTES = 64 << 10, 256 << 20  # of input
@@ -35,17 +35,17 @@ def group_splits(plan: Plan, workers: int) -> list[list[Split]]:
 
 
 class Scorer:
-    def __init__(self, order: Order, plan: Plan) -> None:
-        self._order, self._plan, self._warnings = order, plan, itertools.count()
-        self._model = Model(order)
-        if both := [name for name in order.keep if name in self._model.outputs]:
+    def __init__(self, config: PredictConfig, plan: Plan) -> None:
+        self._config, self._plan, self._warnings = config, plan, itertools.count()
+        self._model = Model(config)
+        if both := [name for name in config.keep if name in self._model.outputs]:
             raise UsageError(f"{both[0]} is both a column to keep and an output. Leave it out of --keep or --outputs.")
-        sample = Reader(plan, skip_bad=order.skip_bad, options=order.options)
-        self._inputs = inputs.choose(order, self._model, sample)
-        self._kept = Kept(order.keep, sample, self._inputs.wanted, order.options)
-        wanted = self._inputs.wanted | self._kept.wanted
+        sample = Reader(plan, skip_bad=config.skip_bad, options=config.options)
+        self._inputs = inputs.choose(config, self._model, sample)
+        self._passthrough = PassThrough(config.keep, sample, self._inputs.wanted, config.options)
+        wanted = self._inputs.wanted | self._passthrough.wanted
         self._partitions = {name: wanted.pop(name) for name in sample.partition_columns if name in wanted}
-        self._scanner = Scanner(order.options, wanted)
+        self._scanner = Scanner(config.options, wanted)
 
     def score(self, split: Split) -> Iterator[tuple[pa.Table | None, int]]:
         """Runs of rows, each with the number of records that were skipped."""
@@ -64,7 +64,7 @@ class Scorer:
         for name, value in file.partition:
             if name in self._partitions:
                 decoded.cells[name] = partition_cells(value, self._partitions[name], block.rows)
-        fed, kept = self._inputs.read(block, decoded), self._kept.read(file, block, decoded)
+        fed, kept = self._inputs.read(block, decoded), self._passthrough.read(file, block, decoded)
         for row in sorted(decoded.bad)[:MAX_WARNINGS]:
             self._skip(file, Damage(block.place(row), decoded.bad[row]))
         if decoded.bad:
@@ -79,10 +79,10 @@ class Scorer:
         if not results:
             return None, block.rows
         outputs = [pa.chunked_array([from_numpy(each[name]) for each in results]) for name in self._model.outputs]
-        return pa.table([*kept, *outputs], [*self._order.keep, *self._model.outputs]), len(decoded.bad)
+        return pa.table([*kept, *outputs], [*self._config.keep, *self._model.outputs]), len(decoded.bad)
 
     def _skip(self, file: DataFile, damage: Damage) -> None:
-        if not self._order.skip_bad:
+        if not self._config.skip_bad:
             raise DataError(describe(file, damage))
         if next(self._warnings) < MAX_WARNINGS:
             logging.warning("skipping %s of %s. %s", damage.place, file.uri, damage.cause)

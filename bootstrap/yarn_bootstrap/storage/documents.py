@@ -1,6 +1,7 @@
 """JSON objects that carry the version of their format, and are replaced whole."""
 
 import errno
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -33,3 +34,7 @@ def _read_current(uri: str) -> bytes:
 
 def write(uri: str, version: int, fields: Mapping[str, Any], overwrite: bool = True, indent: int | None = None) -> None:
     files.write_bytes(uri, json.dumps({"version": version, **fields}, indent=indent).encode(), overwrite=overwrite)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

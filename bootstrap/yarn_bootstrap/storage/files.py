@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from yarn_bootstrap.errors import StorageUnavailable
-from yarn_bootstrap.storage import local, patience, uris
+from yarn_bootstrap.storage import local, retry, uris
 from yarn_bootstrap.storage.filesystems import resolve
-from yarn_bootstrap.storage.patience import BrokenWrite, Deadline
+from yarn_bootstrap.storage.retry import BrokenWrite, Deadline
 
 if TYPE_CHECKING:
     from pyarrow import NativeFile
@@ -215,7 +215,7 @@ def _discard(unfinished: dict[str, NativeFile]) -> None:
                 remove(temporary)
 
     try:
-        patience.result(patience.start(discard), min(5, patience.timeout()))
+        retry.result(retry.start(discard), min(5, retry.timeout()))
     except OSError as failure:
         logging.warning("An unfinished file may be left behind (%s): %s", ", ".join(unfinished), failure)
 

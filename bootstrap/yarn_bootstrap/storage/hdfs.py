@@ -14,7 +14,7 @@ from yarn_bootstrap.errors import StorageUnavailable
 from yarn_bootstrap.storage import uris
 from yarn_bootstrap.storage.hdfs_client import Client
 from yarn_bootstrap.storage.hdfs_streams import Reader, Writer
-from yarn_bootstrap.storage.patience import Deadline
+from yarn_bootstrap.storage.retry import Deadline
 
 
 class HdfsHandler(FileSystemHandler):

@@ -14,7 +14,7 @@ import hdfs_native
 
 from yarn_bootstrap.errors import StorageUnavailable, UsageError
 from yarn_bootstrap.storage import hadoop_conf, hadoop_user, hdfs_errors, tokens, uris
-from yarn_bootstrap.storage.patience import VARIABLE, Deadline, NoAnswer, result, start, timeout
+from yarn_bootstrap.storage.retry import VARIABLE, Deadline, NoAnswer, result, start, timeout
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from concurrent.futures import wait
 
 import hdfs_native
 
-from yarn_bootstrap.storage import hdfs_errors, patience
+from yarn_bootstrap.storage import hdfs_errors, retry
 from yarn_bootstrap.storage.hdfs_client import Client
-from yarn_bootstrap.storage.patience import BrokenWrite, result, start, timeout
+from yarn_bootstrap.storage.retry import BrokenWrite, result, start, timeout
 
 _PIECE = 4 << 20  # The deadline is for one piece, so that a large transfer is not taken for a silent server.
 _CONNECTION_LIFE = 3.2  # seconds for which the client keeps an idle DataNode connection, and a little more
@@ -133,7 +133,7 @@ class Writer(io.RawIOBase):
         Readers see the last block only once the NameNode counts it complete. From then on, taking the lease away
         just closes the file, and the client's own late call finds it closed.
         """
-        if patience.exiting or self._position == self._start or not self._client.is_native:
+        if retry.exiting or self._position == self._start or not self._client.is_native:
             return self._file.close()
         closing = start(self._file.close)
         self._client.closing.add(closing)

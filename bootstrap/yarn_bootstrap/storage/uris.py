@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.storage import hadoop_conf, hadoop_user
@@ -85,3 +86,11 @@ def local_path(uri: str) -> str:
     if authority not in ("", "localhost"):
         raise UsageError(f"{uri} names the host {authority}. A local path takes three slashes: file:///path")
     return path or "/"
+
+
+def split_list(data: str | Sequence[str]) -> list[str]:
+    """The paths in a list, or in a text with commas between them. A comma inside {a,b} belongs to the glob."""
+    paths = re.split(r",(?![^{]*\})", data) if isinstance(data, str) else list(data)
+    if not paths or not all(path.strip() for path in paths):
+        raise UsageError(f"a data path is empty in {data!r}")
+    return [path.strip() for path in paths] if len(paths) > 1 else paths

@@ -1,1 +1,1 @@
-"""What runs inside a task: the server, the session and checkpoints."""
+"""The managed session: input, update rules, checkpoints, evaluation and export."""

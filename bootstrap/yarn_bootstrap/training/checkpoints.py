@@ -7,11 +7,11 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cluster import failure
 from yarn_bootstrap.errors import DataError, JobError
+from yarn_bootstrap.rundir import checkpoints
+from yarn_bootstrap.rundir.checkpoints import VERSION
 from yarn_bootstrap.storage import documents
-from yarn_bootstrap.training import markers
-from yarn_bootstrap.training.markers import VERSION
+from yarn_bootstrap.task import failure
 
 WRITE_ATTEMPTS = 2  # the storage layer has already been patient with each of them
 
@@ -27,15 +27,15 @@ class Checkpoints:
         self._folder, self._saver, self._keep, self._fence, self._warn = folder, saver, keep, fence, warn
 
     def _prefix(self, step: int) -> str:
-        return markers.prefix_of(self._folder, step)
+        return checkpoints.prefix_of(self._folder, step)
 
     def restore(self, session: tf.Session) -> tuple[str, Position] | None:
         """Restore the newest sound checkpoint, and return its prefix and data position. None if there is none."""
-        found = markers.sizes(self._folder)
+        found = checkpoints.sizes(self._folder)
         damaged: dict[int, str] = {}
-        for step in reversed(markers.committed(found)):
+        for step in reversed(checkpoints.committed(found)):
             try:
-                marker = markers.read(self._prefix(step), found[step])
+                marker = checkpoints.read(self._prefix(step), found[step])
                 self._load(session, self._prefix(step))
             except DataError as error:
                 damaged[step] = f"{self._prefix(step)} is damaged: {error}"
@@ -83,18 +83,18 @@ class Checkpoints:
         `check` raises if the variables are unfit. It comes after the writing, since training goes on meanwhile.
         """
         prefix = self._prefix(step)
-        before = markers.sizes(self._folder).get(step, {})
+        before = checkpoints.sizes(self._folder).get(step, {})
         if ".commit" in before:  # no step has been taken since
-            final = final or markers.read(prefix)["final"]
+            final = final or checkpoints.read(prefix)["final"]
         else:
             _discard(prefix, before)  # what an unfinished or damaged save left
             self._write(session, prefix)
             try:
                 check()
             except JobError:
-                _discard(prefix, markers.sizes(self._folder)[step])
+                _discard(prefix, checkpoints.sizes(self._folder)[step])
                 raise
-        found = markers.sizes(self._folder)
+        found = checkpoints.sizes(self._folder)
         files = {suffix: size for suffix, size in found[step].items() if suffix.startswith((".index", ".data"))}
         marker = {"step": step, "final": final, "files": files, "position": position}
         self._fence()
@@ -115,7 +115,7 @@ class Checkpoints:
 
     def _prune(self, found: dict[int, dict[str, int]]) -> None:
         """Also writes the `checkpoint` file, by which stock TensorFlow finds the newest."""
-        committed = markers.committed(found)
+        committed = checkpoints.committed(found)
         old = [step for step in committed[: -self._keep] if not self._is_final(step)]
         names = [f"model.ckpt-{step}" for step in committed if step not in old]
         lines = [f'model_checkpoint_path: "{names[-1]}"', *(f'all_model_checkpoint_paths: "{name}"' for name in names)]
@@ -127,7 +127,7 @@ class Checkpoints:
 
     def _is_final(self, step: int) -> bool:
         try:
-            return markers.read(self._prefix(step))["final"]
+            return checkpoints.read(self._prefix(step))["final"]
         except DataError as error:
             self._warn(f"{self._prefix(step)} is kept, because {error}")
             return True

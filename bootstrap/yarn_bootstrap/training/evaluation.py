@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.data.dataset import Dataset
 from yarn_bootstrap.errors import DataError, JobError
-from yarn_bootstrap.training import feeding
+from yarn_bootstrap.training import eval_inputs
+from yarn_bootstrap.training.input.dataset import Dataset
 
 BATCH_SIZE = 1000
 SCORE_BITS = 22  # of a float32, which tells apart scores that differ by one part in 8,000
@@ -32,7 +32,7 @@ class Evaluation:
     def __init__(self, data: Dataset | None, batch: Mapping[str, tf.Tensor], **metrics: tf.Tensor | Auc) -> None:
         self._data = data
         self.averaged = {name: each for name, each in metrics.items() if isinstance(each, tf.Tensor)}
-        self._batch, self._metrics = feeding.feedable(batch, metrics)
+        self._batch, self._metrics = eval_inputs.feedable(batch, metrics)
 
     def run(self, session: tf.Session) -> dict[str, float]:
         if self._data is None:

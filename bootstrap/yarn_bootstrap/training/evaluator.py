@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cluster.link import Link
 from yarn_bootstrap.errors import DataError, UsageError
 from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.checkpoints import Checkpoints
 from yarn_bootstrap.training.evaluation import Evaluation
 
@@ -19,42 +19,42 @@ _LOWER_IS_BETTER = re.compile(
 )
 
 
-def best_checkpoints(link: Link, saver: tf.train.Saver) -> Checkpoints:
+def best_checkpoints(task: TaskContext, saver: tf.train.Saver) -> Checkpoints:
     """A copy in a folder of its own, which pruning cannot touch. In place of a data position it holds its metrics."""
     folder = storage.join(FLAGS.ckp_dir, "best")
     storage.makedirs(folder)
-    return Checkpoints(folder, saver, 1, lambda: link.ask("confirm"), link.note)
+    return Checkpoints(folder, saver, 1, lambda: task.ask("confirm"), task.note)
 
 
-def watch_checkpoints(link: Link, evaluation: Evaluation, config: tf.ConfigProto | None) -> None:
+def watch_checkpoints(task: TaskContext, evaluation: Evaluation, config: tf.ConfigProto | None) -> None:
     """Returns when the chief's last checkpoint has been measured, or the run stops."""
     saver = tf.train.Saver(max_to_keep=None)
     prepare = tf.group(tf.local_variables_initializer(), tf.tables_initializer())
-    best = best_checkpoints(link, saver)
-    judge = _Judge()
+    best = best_checkpoints(task, saver)
+    tracker = _BestMetricTracker()
     with tf.Session(config=config) as session:
         if earlier := best.restore(session):
-            judge.is_best(earlier[1])
+            tracker.is_best(earlier[1])
         measured = ""
-        while not link.orders.finish:  # for as long as the run lives
-            prefix, last = link.ask("newest_checkpoint")
+        while not task.desired.finish:  # for as long as the run lives
+            prefix, last = task.ask("newest_checkpoint")
             if prefix != measured and _load(session, saver, prefix):
                 measured = prefix
                 session.run(prepare)
                 step, metrics = int(session.run(tf.train.get_global_step())), evaluation.run(session)
-                link.state.gauges = metrics
-                if judge.is_best(metrics):
+                task.state.gauges = metrics
+                if tracker.is_best(metrics):
                     best.save(session, step, metrics, final=False)
-                    link.state.metrics = {f"best_{name}": value for name, value in (metrics | {"step": step}).items()}
+                    task.state.metrics = {f"best_{name}": value for name, value in (metrics | {"step": step}).items()}
                 print(f"step {step:,}:", ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-                if judge.misses == setting("early_stop") and not last:
-                    link.note(f"stopping early: {judge.name} has not improved in {judge.misses} evaluations")
-                    link.update(enough=True)
+                if tracker.misses == setting("early_stop") and not last:
+                    task.note(f"stopping early: {tracker.name} has not improved in {tracker.misses} evaluations")
+                    task.update(early_stop=True)
             elif last:
                 break
             else:
                 time.sleep(POLL_SECONDS)
-    link.ask("leave")
+    task.ask("leave")
 
 
 def _load(session: tf.Session, saver: tf.train.Saver, prefix: str) -> bool:
@@ -68,7 +68,7 @@ def _load(session: tf.Session, saver: tf.train.Saver, prefix: str) -> bool:
     return True
 
 
-class _Judge:
+class _BestMetricTracker:
     def __init__(self) -> None:
         self.name: str = setting("best_metric") or ""
         self.misses = 0

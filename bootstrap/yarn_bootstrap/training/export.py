@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cluster import link, record
-from yarn_bootstrap.data import writing
 from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.errors import JobError
-from yarn_bootstrap.training import versions
+from yarn_bootstrap.rundir import exports, record
+from yarn_bootstrap.storage import staging
+from yarn_bootstrap.task import context
 from yarn_bootstrap.training.serving_graph import REF_VARIABLES, ServingGraph
 
 SHARD_BYTES = 64 << 20  # of values that are copied at once, unless one variable is larger
@@ -53,23 +53,23 @@ class Export:
 
         A run exports a checkpoint only once, however often its chief restarts. `features` gives `predict` the defaults.
         """
-        own = link.find_current()
-        origin = {"run": own and own.briefing.run_id, "checkpoint": checkpoint_prefix}
+        task = context.find_current()
+        origin = {"run": task and task.run_info.run_id, "checkpoint": checkpoint_prefix}
         storage.makedirs(export_dir)
-        for newest in list(versions.numbered(export_dir).values())[-1:] if own else ():
-            if origin.items() <= versions.about(newest).items():
+        for newest in list(exports.numbered(export_dir).values())[-1:] if task else ():
+            if origin.items() <= exports.about(newest).items():
                 return newest
         defaults = {name: _plain(features[name]) for name in self._part.features if name in features}
-        about = {"version": versions.ABOUT_VERSION, **origin, "defaults": defaults}
-        about |= {"record": record.locate(own.state.ckp_dir, own.briefing.run_id)} if own else {}
+        about = {"version": exports.ABOUT_VERSION, **origin, "defaults": defaults}
+        about |= {"record": record.locate(task.state.ckp_dir, task.run_info.run_id)} if task else {}
         ours = f".unfinished-{origin['run'] or uuid.uuid4().hex}"
         with _removing(storage.join(export_dir, ours)) as folder:  # with whatever a lost chief of this run left there
-            stage = writing.hidden_name(folder)
+            stage = staging.hidden_name(folder)
             self._build(session, checkpoint_prefix, stage)
-            storage.write_bytes(storage.join(stage, versions.ABOUT), json.dumps(about).encode())
-            if own:
-                own.ask("confirm")
-            return versions.publish(stage, export_dir)
+            storage.write_bytes(storage.join(stage, exports.ABOUT), json.dumps(about).encode())
+            if task:
+                task.ask("confirm")
+            return exports.publish(stage, export_dir)
 
     def _build(self, session: tf.Session, checkpoint: str, folder: str) -> None:
         """Every variable becomes a resource variable: two loaded models would share a reference variable."""
@@ -119,8 +119,8 @@ def _removing(folder: str) -> Iterator[str]:
     try:
         yield folder
     finally:
-        if own := link.find_current():
-            own.ask("confirm")
+        if task := context.find_current():
+            task.ask("confirm")
         if storage.stat(folder):
             storage.remove(folder, recursive=True)
 
@@ -135,16 +135,16 @@ class _Copier(tf.train.Saver):
     def save(self, session: tf.Session, prefix: str, **_: Any) -> None:
         shards = {f"{prefix}_temp/part-{index}": shard for index, shard in enumerate(_shards(self._values))}
         for name, shard in shards.items():
-            with tf.Session(graph=tf.Graph()) as own:
+            with tf.Session(graph=tf.Graph()) as scratch:
                 keys, tensors = [value.key for value in shard], [self._read(session, value) for value in shard]
-                own.run(
+                scratch.run(
                     tf.raw_ops.SaveV2(
                         prefix=name, tensor_names=keys, shape_and_slices=[""] * len(keys), tensors=tensors
                     )
                 )
         if shards:
-            with tf.Session(graph=tf.Graph()) as own:
-                own.run(tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=list(shards), destination_prefix=prefix))
+            with tf.Session(graph=tf.Graph()) as scratch:
+                scratch.run(tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=list(shards), destination_prefix=prefix))
 
     def _read(self, session: tf.Session, value: _Value) -> tf.Tensor:
         if value.unsaved is not None:

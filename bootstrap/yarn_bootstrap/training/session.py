@@ -5,16 +5,18 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.cluster.link import Link
-from yarn_bootstrap.cluster.messages import EVALUATOR, Phase
-from yarn_bootstrap.data import feed
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job_flags import FLAGS, refuse
-from yarn_bootstrap.training import evaluator, updates, watch
-from yarn_bootstrap.training.chief import SUPERVISED, Chief
+from yarn_bootstrap.protocol.messages import EVALUATOR, Phase
+from yarn_bootstrap.task import tf_patches
+from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training import evaluator
+from yarn_bootstrap.training.chief_hook import SUPERVISED, ChiefHook
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
-from yarn_bootstrap.training.steps import Steps
+from yarn_bootstrap.training.input import stream
+from yarn_bootstrap.training.step_hook import StepHook
+from yarn_bootstrap.training.update import synchronous
 from yarn_bootstrap.waiting import wait_for
 
 SUMMARY_SECONDS = 10
@@ -37,22 +39,22 @@ class Leaving(BaseException):
 
 
 @contextlib.contextmanager
-def busy(link: Link) -> Iterator[None]:
-    before, link.state.busy = link.state.busy, True
+def busy(task: TaskContext) -> Iterator[None]:
+    before, task.state.busy = task.state.busy, True
     try:
         yield
     finally:
-        link.state.busy = before
+        task.state.busy = before
 
 
 def refuse_unused_selection() -> None:
-    if not feed.FEEDS:
+    if not stream.FEEDS:
         refuse("it takes no batches from `open_data`", "where", "columns", "require_success")
 
 
 @contextlib.contextmanager
 def training_session(
-    link: Link,
+    task: TaskContext,
     target: str,
     loss: tf.Tensor | None,
     evaluation: Evaluation | None,
@@ -64,28 +66,28 @@ def training_session(
     step = tf.train.get_global_step()
     if step is None:
         raise JobError("`self.session` needs a global step: pass tf.train.get_or_create_global_step() to `minimize`")
-    if link.state.helper:
+    if task.state.managed_session:
         raise JobError("a job can open `self.session` only once")
-    watch.require_ps(link)
-    if not tf.get_collection(updates.COLLECTION):
+    tf_patches.require_ps(task)
+    if not tf.get_collection(synchronous.COLLECTION):
         refuse("it does not make its training op with `self.minimize`", "update", "replicas_to_aggregate")
     refuse_unused_selection()
     if not export:
         refuse("it gives `self.session` no export", "export_dir")
-    if not link.briefing.evaluator:
+    if not task.run_info.evaluator:
         refuse("that needs an evaluator: add --evaluator before the `--`", "early_stop", "best_metric")
     elif not evaluation:
         raise UsageError("--evaluator needs a job that gives `self.session` an evaluation")
-    link.update(helper=True, in_session=True, last_step=last_step)
-    if link.role == EVALUATOR and evaluation:
-        evaluator.watch_checkpoints(link, evaluation, config)
-        raise Leaving(Phase.LEFT if link.orders.finish else Phase.DONE)
-    steps = Steps(link, step, loss, last_step, evaluation.averaged if evaluation else {})
+    task.update(managed_session=True, in_session=True, last_step=last_step)
+    if task.role == EVALUATOR and evaluation:
+        evaluator.watch_checkpoints(task, evaluation, config)
+        raise Leaving(Phase.LEFT if task.desired.finish else Phase.DONE)
+    steps = StepHook(task, step, loss, last_step, evaluation.averaged if evaluation else {})
     saver = tf.train.Saver(sharded=True, max_to_keep=None)
-    chief = Chief(link, steps, saver, evaluation, export) if link.index == 0 else None
+    chief = ChiefHook(task, steps, saver, evaluation, export) if task.index == 0 else None
     if not chief:
-        wait_for("the chief to set the variables", lambda: link.ask("has_begun") or link.orders.finish, SUPERVISED)
-        if link.orders.finish or link.ask("is_closed"):
+        wait_for("the chief to set the variables", lambda: task.ask("has_begun") or task.desired.finish, SUPERVISED)
+        if task.desired.finish or task.ask("is_closed"):
             raise Leaving
     has_summaries = bool(tf.get_collection(tf.GraphKeys.SUMMARIES))
     try:
@@ -106,4 +108,4 @@ def training_session(
             chief.stop_saving.set()
     if steps.interrupted:
         raise Leaving
-    link.state.busy = True  # whatever follows training takes no steps
+    task.state.busy = True  # whatever follows training takes no steps

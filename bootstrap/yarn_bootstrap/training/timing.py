@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.cluster.messages import WORKER, TaskState
-from yarn_bootstrap.data.outlets import READ_OP
+from yarn_bootstrap.protocol.messages import WORKER, TaskState
+from yarn_bootstrap.training.input.adapters import READ_OP
 
 TRACE_SECONDS = 5.0
 _WAITS = re.compile(r" = (IteratorGetNext\w*|QueueDequeue\w*)\(")

@@ -7,54 +7,56 @@ from collections.abc import Sequence
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cluster import failure, record
-from yarn_bootstrap.cluster.link import Link
-from yarn_bootstrap.cluster.messages import INIT_KEY
 from yarn_bootstrap.errors import DataError, JobError, UsageError
 from yarn_bootstrap.job_flags import FLAGS, setting
-from yarn_bootstrap.training import earlier_model, markers
+from yarn_bootstrap.protocol.messages import INIT_KEY
+from yarn_bootstrap.rundir import checkpoints, init_from, record
+from yarn_bootstrap.task import failure
+from yarn_bootstrap.task.context import TaskContext
 
 LOADED = "yarn_bootstrap_warm_start"  # a collection that is not empty if the initial values are the earlier model's
 NAMED = 20
 _NO_SLOT = re.compile(r"^optimizer/\d+$|(^|/)beta\d_power(_\d+)?$")  # Keras's state, and Adam's
 
 
-def source(link: Link) -> str | None:
+def source(task: TaskContext) -> str | None:
     """The model to start from. None if there is none, or if this run has variables of its own by now."""
     if setting("init_from") is None:
         return None
-    earlier_model.refuse_to_write(FLAGS.init_from, FLAGS.ckp_dir)
-    if link.ask("has_begun"):
+    init_from.refuse_to_write(FLAGS.init_from, FLAGS.ckp_dir)
+    if task.ask("has_begun"):
         return None
-    if markers.committed(markers.sizes(FLAGS.ckp_dir)) or storage.stat(storage.join(FLAGS.ckp_dir, "checkpoint")):
-        link.note(f"--init_from is not used, since {FLAGS.ckp_dir} has checkpoints of its own")
+    if checkpoints.committed(checkpoints.sizes(FLAGS.ckp_dir)) or storage.stat(
+        storage.join(FLAGS.ckp_dir, "checkpoint")
+    ):
+        task.note(f"--init_from is not used, since {FLAGS.ckp_dir} has checkpoints of its own")
         return None
-    agreed = link.ask("agree_on_files", INIT_KEY, None)
-    return agreed or link.ask("agree_on_files", INIT_KEY, earlier_model.find(FLAGS.init_from))
+    agreed = task.ask("agree_on_files", INIT_KEY, None)
+    return agreed or task.ask("agree_on_files", INIT_KEY, init_from.find(FLAGS.init_from))
 
 
-def settle(link: Link, model: str, misfits: Sequence[str], loaded: int) -> None:
+def settle(task: TaskContext, model: str, misfits: Sequence[str], loaded: int) -> None:
     """Refuse a model that does not fit, or say what was taken from it."""
     named = "; ".join(misfits[:NAMED]) + (f"; and {len(misfits) - NAMED:,} more" if misfits[NAMED:] else "")
     if misfits and not (loaded and setting("init_partial")):
         advice = "To start those afresh, add --init_partial." if loaded else "It is of another model."
         raise JobError(f"--init_from {model} does not fit: {named}.\n  {advice}")
     afresh = f". These start afresh: {named}" if misfits else ""
-    link.note(f"started from {model}{', with its optimizer state' * setting('init_optimizer')}{afresh}")
+    task.note(f"started from {model}{', with its optimizer state' * setting('init_optimizer')}{afresh}")
     if (made_by := record.find(storage.parent(model))) and made_by["state"] != "succeeded":
-        link.note(f"the last run in {storage.parent(model)}, {made_by['id']}, has not succeeded")
+        task.note(f"the last run in {storage.parent(model)}, {made_by['id']}, has not succeeded")
 
 
 class WarmStart:
     """Make it before the graph is finalized, and call `load` once the variables have their initial values."""
 
-    def __init__(self, link: Link) -> None:
-        self._prefix, self._saver = None if tf.get_collection(LOADED) else source(link), None
-        if self._prefix and self._prefix.endswith(earlier_model.KERAS):
+    def __init__(self, task: TaskContext) -> None:
+        self._prefix, self._saver = None if tf.get_collection(LOADED) else source(task), None
+        if self._prefix and self._prefix.endswith(init_from.KERAS):
             raise UsageError(f"only a KerasJob can start from {self._prefix}. Name a checkpoint directory.")
         if self._prefix:
             fitting, misfits = _compare(self._prefix)
-            settle(link, self._prefix, misfits, len(fitting))
+            settle(task, self._prefix, misfits, len(fitting))
             self._saver = tf.train.Saver(fitting, sharded=True, allow_empty=True)
 
     def load(self, session: tf.Session) -> None:

@@ -14,7 +14,7 @@ from typing import NoReturn
 import tensorflow as tf
 
 from yarn_bootstrap.errors import BootstrapError, ClusterError, StorageUnavailable, UsageError
-from yarn_bootstrap.storage import patience
+from yarn_bootstrap.storage import retry
 from yarn_bootstrap.storage.plugin.open_files import BlockReader, BufferedWriter
 from yarn_bootstrap.storage.plugin.operations import Call, Operations
 from yarn_bootstrap.waiting import wait_for
@@ -94,7 +94,7 @@ def _leave(shim: ctypes.CDLL) -> None:
             wait_for(
                 "TensorFlow's threads to finish with HDFS",
                 lambda: not shim.close_gate() and not BlockReader.reading_ahead,
-                patience.timeout() + 5,
+                retry.timeout() + 5,
                 every=0.005,
             )
         except ClusterError as error:

@@ -8,7 +8,7 @@ import threading
 from typing import TYPE_CHECKING, ClassVar
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.storage import files, patience
+from yarn_bootstrap.storage import files, retry
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -47,7 +47,7 @@ class BlockReader:
         self._lent = ahead.result() if ahead and in_order else self.read(offset, size)
         end = self._end = offset + self._lent.size
         if in_order and end < self._size and self.may_read_ahead:
-            self._ahead = patience.start(lambda: self.read(end, size))
+            self._ahead = retry.start(lambda: self.read(end, size))
             self.reading_ahead.add(self._ahead)
             self._ahead.add_done_callback(self.reading_ahead.discard)
         return self._lent
@@ -101,7 +101,7 @@ class BufferedWriter:
     def _flush_events(self) -> None:
         with self._lock:
             self._timer_set = False
-            if not patience.exiting:
+            if not retry.exiting:
                 self.release()
 
     def flush(self) -> None:

@@ -1,0 +1,1 @@
+"""The process in each container that outlives its tasks. It imports no TensorFlow."""

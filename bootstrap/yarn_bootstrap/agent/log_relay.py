@@ -1,0 +1,68 @@
+"""Reads what a container has printed, and on YARN sends it to the supervisor."""
+
+import logging
+import os
+from pathlib import Path
+
+from yarn_bootstrap.agent.loop import Task
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.messages import DesiredState, Phase, TaskState
+
+BACKLOG_BYTES = 4 << 20  # at one look. Of more than this, the middle is left out
+CALL_SECONDS = 3
+
+
+class Output:
+    """A file that grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb")
+
+    @property
+    def position(self) -> int:
+        return self._file.tell()
+
+    def new_lines(self, partial: bool) -> list[str]:
+        """Without `partial`, a line waits for its end."""
+        text = self._file.read(BACKLOG_BYTES)
+        if len(text) == BACKLOG_BYTES:
+            ahead = os.fstat(self._file.fileno()).st_size - self.position - BACKLOG_BYTES
+            self._file.seek(max(0, ahead), os.SEEK_CUR)
+            text += f"\n[{ahead:,} bytes are left out: they came too fast]\n".encode() * (ahead > 0)
+        elif not partial:
+            whole = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+            self._file.seek(whole - len(text), os.SEEK_CUR)
+            text = text[:whole]
+        return text.decode(errors="replace").splitlines()
+
+
+class Relayed:
+    """A task whose output goes out before each report, so that a run never ends ahead of its log."""
+
+    def __init__(self, task: Task, output: Output, coordinator: rpc.Client, member: tuple[str, int, str]) -> None:
+        self._task, self._output, self._coordinator, self._seat = task, output, coordinator, member
+        self._unsent: list[str] = []
+        self._is_failing = False
+        self.state: TaskState = task.state
+
+    def reconcile(self, desired: DesiredState) -> None:
+        self._task.reconcile(desired)
+        self.state = self._task.state
+
+    def listen(self, seconds: float) -> None:
+        self._task.listen(seconds)
+        self.state = self._task.state
+        self._send()  # what an earlier call could not
+        if not self._unsent:
+            self._unsent = self._output.new_lines(partial=self.state.phase in (Phase.DONE, Phase.LEFT, Phase.FAILED))
+            self._send()
+
+    def _send(self) -> None:
+        try:
+            if self._unsent:
+                self._coordinator.call("log", *self._seat, self._output.position, self._unsent, seconds=CALL_SECONDS)
+            self._unsent, self._is_failing = [], False
+        except rpc.Unreachable as error:
+            if not self._is_failing:
+                logging.warning("cannot send this log, and will try again: %s", error)
+            self._is_failing = True

@@ -1,0 +1,69 @@
+"""What runs in a container, on YARN or on this machine: an agent, and the tasks that it has forked."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from yarn_bootstrap.agent import loop
+from yarn_bootstrap.agent.log_relay import Output, Relayed
+from yarn_bootstrap.agent.process import ForkedTask
+from yarn_bootstrap.agent.zygote import Zygote
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.addresses import LOCAL_HOST
+from yarn_bootstrap.protocol.messages import Heartbeat
+from yarn_bootstrap.protocol.store import RemoteStore, Store, claim_slot
+
+
+def on_yarn() -> int:
+    if cores := os.environ.get("SKEIN_RESOURCE_VCORES"):  # TensorFlow would count the node's
+        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", cores)
+        os.environ.setdefault("OMP_NUM_THREADS", cores)
+        os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(max(4, int(cores))))  # some of these wait, for input
+    zygote = Zygote(Path())  # first, since all else is quick beside its import
+    try:
+        from yarn_bootstrap.protocol import skein_app
+
+        container, role = skein_app.own_container()
+        app = skein_app.Application.from_current()
+        store = skein_app.SkeinStore(app)
+        log = Path("/proc/self/fd/1")  # Skein has pointed it at the container's log
+        output = Output(log) if log.is_file() else None
+        return serve(store, container, role, skein_app.own_host(), app.secret(), zygote.revive, Path(), output)
+    finally:
+        zygote.close()
+
+
+def on_this_machine(folder: Path, container: str, role: str) -> int:
+    store = RemoteStore(f"unix:{folder}/supervisor")
+    return serve(store, container, role, LOCAL_HOST, "", lambda: str(folder / "zygote"), folder)
+
+
+def serve(
+    store: Store,
+    container: str,
+    role: str,
+    host: str,
+    secret: str,
+    zygote: Callable[[], str],
+    scratch: Path,
+    output: Output | None = None,
+) -> int:
+    """Hold a slot until dismissed. `zygote` returns the path of the socket at which tasks are forked."""
+    index = claim_slot(store, role, container)
+    run_info = loop.await_run_info(store)
+    request = {"run_info": dataclasses.asdict(run_info), "secret": secret, "slot": [role, index, host]}
+    task = ForkedTask(zygote, request, scratch, run_info.heartbeat_timeout)
+    try:
+        member = Heartbeat(role=role, index=index, host=host)
+        watched: loop.Task = task
+        if output:
+            coordinator = rpc.Client(run_info.coordinator, "the run's supervisor", secret)
+            watched = Relayed(task, output, coordinator, (role, index, container))
+        desired = loop.serve(store, container, member, watched, 3 * run_info.heartbeat_timeout, leave=lambda: False)
+    finally:
+        task.end()
+    if run_info.on_cluster:
+        print(f"{role} {index} leaves: {desired.reason}", file=sys.stderr)
+    return desired.exit_code or 0

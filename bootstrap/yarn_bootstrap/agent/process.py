@@ -1,0 +1,171 @@
+"""The two kinds of task that an agent can watch: a forked process, and the process that the agent itself runs in."""
+
+import dataclasses
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from yarn_bootstrap.protocol import ipc
+from yarn_bootstrap.protocol.ipc import DUMP_SIGNAL
+from yarn_bootstrap.protocol.messages import DesiredState, Fault, Phase, TaskState
+
+STACK_LIMIT = 3000  # characters
+
+
+class OwnTask:
+    """This very process, which cannot be started again."""
+
+    def __init__(self, ipc_socket: socket.socket, main_thread: int) -> None:
+        self.state = TaskState()
+        self._ipc, self._main_thread = ipc_socket, main_thread
+        self._desired = DesiredState()
+        self._stacks = ""
+
+    def reconcile(self, desired: DesiredState) -> None:
+        if desired.dump_stacks:
+            stack = traceback.format_stack(sys._current_frames()[self._main_thread])
+            self._stacks = ipc.shorten("".join(stack), STACK_LIMIT)
+        if desired != self._desired:
+            self._desired = desired
+            ipc.send(self._ipc, desired)
+
+    def listen(self, seconds: float) -> None:
+        deadline, phase = time.monotonic() + seconds, self.state.phase
+        while select.select([self._ipc], [], [], max(0, deadline - time.monotonic()))[0]:
+            self.state = TaskState(**ipc.receive(self._ipc) or {})
+            self.state.incarnation, self.state.stacks = self._desired.incarnation, self._stacks
+            if self.state.phase != phase:
+                deadline = 0
+
+
+class ForkedTask:
+    """One process after another, each forked by the zygote, which also reaps it and ends it when we hang up."""
+
+    def __init__(
+        self, zygote: Callable[[], str], request: dict[str, Any], scratch: Path, frozen_seconds: float
+    ) -> None:
+        self.state = TaskState()
+        self._zygote, self._request, self._frozen_seconds = zygote, request, frozen_seconds
+        self._desired = DesiredState()
+        self._sockets: list[socket.socket] = []
+        self._dump = tempfile.TemporaryFile("a+", dir=scratch)  # noqa: SIM115 (lives as long as we do)
+
+    def reconcile(self, desired: DesiredState) -> None:
+        if desired.incarnation != self.state.incarnation:
+            self.end()
+            self.state = TaskState()
+            if desired.incarnation:
+                self._start(desired.incarnation)
+        if desired != self._desired and self._sockets:
+            if desired.dump_stacks and not self._desired.dump_stacks:
+                self._dump_stacks()
+            try:
+                ipc.send(self._ipc, desired)
+            except (BrokenPipeError, ConnectionResetError):
+                return  # it has just ended, and the zygote is about to say how
+        self._desired = desired
+
+    def _start(self, incarnation: int) -> None:
+        self._dump.truncate(0)
+        self._parent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._parent.connect(self._zygote())
+        self._ipc, far_end = ipc.socket_pair()
+        with far_end:
+            request = json.dumps(self._request | {"incarnation": incarnation}).encode()
+            socket.send_fds(self._parent, [request], [far_end.fileno(), self._dump.fileno(), 1, 2])
+        self._sockets = [self._ipc, self._parent]
+        self._told = self.state = TaskState(incarnation, Phase.STARTING)
+        self._alive_at, self._cpu = time.monotonic(), ""
+
+    def end(self) -> None:
+        if self._sockets:
+            self._ipc.close()
+            self._parent.close()
+        self._sockets = []
+
+    def listen(self, seconds: float) -> None:
+        deadline, phase = time.monotonic() + seconds, self.state.phase
+        while ready := select.select(self._sockets, [], [], max(0, deadline - time.monotonic()))[0]:
+            if self._ipc in ready:  # first, so that its last words are heard before its end
+                self._hear_task()
+            else:
+                self._hear_zygote()
+            if self.state.phase != phase:
+                deadline = 0
+        if self._sockets and self.state.pid and self.state.phase != Phase.DONE:
+            self._check_frozen()
+
+    def _hear_task(self) -> None:
+        told = ipc.receive(self._ipc)
+        if told is None:
+            self._sockets.remove(self._ipc)
+            return
+        self._alive_at = time.monotonic()
+        self._told = dataclasses.replace(TaskState(**told), stacks=self.state.stacks)
+        # It has not succeeded until it has exited: code after `start()` may still raise. A plain job has none.
+        ended = self._told.phase in (Phase.DONE, Phase.LEFT) and not self._request["run_info"]["plain"]
+        self.state = dataclasses.replace(self._told, phase=Phase.RUNNING if ended else self._told.phase)
+
+    def _hear_zygote(self) -> None:
+        told = ipc.receive(self._parent)
+        if told and "pid" in told:
+            self.state.pid, self._alive_at = told["pid"], time.monotonic()
+            return
+        self.end()
+        code = told["code"] if told else None
+        if self.state.phase in (Phase.FAILED, Phase.DONE):
+            return
+        if code == 0 and self._told.phase in (Phase.DONE, Phase.LEFT):
+            self.state.phase = self._told.phase
+        elif code == 0 and self._request["run_info"]["plain"]:
+            self.state.phase = Phase.DONE
+        elif code is None:
+            self._fail(Fault.KILLED, "the process that imports TensorFlow for it has died")
+        elif code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP):
+            self._fail(Fault.KILLED, f"its process was killed by {signal.Signals(-code).name}")
+        elif code < 0:
+            self._fail(Fault.ERROR, f"its process crashed: {signal.strsignal(-code)}\n{self._read_dump()}")
+        else:
+            self._fail(Fault.ERROR, f"its process exited with code {code} before its work was done")
+
+    def _check_frozen(self) -> None:
+        """A silent task that still uses the processor is in a long call that holds the GIL, and not frozen."""
+        if time.monotonic() - self._alive_at < self._frozen_seconds / 4:
+            return
+        try:
+            fields = Path(f"/proc/{self.state.pid}/stat").read_text().rpartition(")")[2].split()
+        except (FileNotFoundError, ProcessLookupError):
+            return  # it has just ended, and the zygote is about to say how
+        cpu = " ".join(fields[11:13])
+        if self._cpu and cpu != self._cpu:
+            self._alive_at, cpu = time.monotonic(), ""
+        self._cpu = cpu
+        if time.monotonic() - self._alive_at > self._frozen_seconds:
+            self.end()
+            self._fail(Fault.FROZEN, f"its process was frozen for {self._frozen_seconds:g} s (--heartbeat-timeout)")
+
+    def _fail(self, fault: Fault, message: str) -> None:
+        vars(self.state).update(phase=Phase.FAILED, fault=fault, message=message, failed_at=time.time())
+
+    def _dump_stacks(self) -> None:
+        if self.state.pid:
+            os.kill(self.state.pid, DUMP_SIGNAL)
+            time.sleep(0.5)
+        self.state.stacks = self._read_dump() or "it is still importing TensorFlow"
+
+    def _read_dump(self) -> str:
+        """All threads go to the log. The report gets the main thread, which faulthandler prints last, first."""
+        self._dump.seek(0)
+        dump = self._dump.read().partition("Extension modules:")[0].strip()
+        if self._request["run_info"]["on_cluster"]:  # a local task's log is the terminal
+            print(dump, file=sys.stderr, flush=True)
+        return "\n".join(reversed(dump.split("\n\n")))[:STACK_LIMIT]

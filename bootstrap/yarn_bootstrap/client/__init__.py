@@ -1,0 +1,1 @@
+"""Starting, following and steering a run. Nothing here imports TensorFlow."""

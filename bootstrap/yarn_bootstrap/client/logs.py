@@ -1,0 +1,63 @@
+"""Finds what a run's tasks have printed."""
+
+import logging
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.client import registry
+from yarn_bootstrap.client.run import Run
+from yarn_bootstrap.errors import ClusterError
+from yarn_bootstrap.protocol.status import LIVE_STATES
+from yarn_bootstrap.rundir import logs, record
+from yarn_bootstrap.rundir.logs import MASTER, Line
+
+POLL_SECONDS = 1
+YARN_SECONDS = 300
+_CONTAINER = re.compile(r"(ps|worker|evaluator)(\.[\w.]+?)?(?:_(\d+))?\.log")
+
+
+def lines(run: Run, follow: bool) -> Iterator[Line]:
+    """With `follow`, until the run is over, which its own deadlines see to."""
+    follower = None
+    while True:
+        status = run.status()  # first: once it says that the run is over, the log is complete
+        if not follower and status["ckp_dir"] and (uri := record.locate(status["ckp_dir"], status["id"])):
+            follower = logs.Follower(logs.folder_of(uri)) if storage.stat(logs.folder_of(uri)) else None
+        yield from follower.new_lines() if follower else ()
+        if not follow or status["state"] not in LIVE_STATES:
+            break
+        time.sleep(POLL_SECONDS)
+    if not follower and status["state"] not in LIVE_STATES:
+        logging.warning("%s left no log of its own, so tasks are numbered by their containers", run.entry.id)
+        yield from _from_yarn(run.entry.id) if run.entry.on_yarn else _from_this_machine(run.entry.id)
+
+
+def _from_this_machine(run_id: str) -> Iterator[Line]:
+    for path in sorted((registry.home() / "logs" / run_id).glob("*.log")):
+        if match := _CONTAINER.fullmatch(path.name):
+            for text in path.read_text(errors="replace").splitlines():
+                yield Line(path.stat().st_mtime, match[1], int(match[3]), path.stem, text)
+
+
+def _from_yarn(run_id: str) -> Iterator[Line]:
+    """For a run that ended before its supervisor began."""
+    command = ["yarn", "logs", "-applicationId", run_id]
+    if not shutil.which("yarn"):
+        raise ClusterError(f"only YARN has the logs of {run_id}. On a machine with Hadoop: {' '.join(command)}")
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=YARN_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise ClusterError(f"gave up after {YARN_SECONDS} s of waiting for {' '.join(command)}") from None
+    files = re.findall(r"^LogType:(\S+\.log)\n.*?^Log ?Contents:\n(.*?)^End of LogType:\1", done.stdout, re.M | re.S)
+    if not files:
+        said = (done.stderr + done.stdout).strip().splitlines()[-1:] or ["nothing"]
+        raise ClusterError(f"YARN has no logs of {run_id}, or not yet. It says: {said[0]}")
+    counts: dict[str, int] = {}
+    for name, content in files:
+        role = match[1] if (match := _CONTAINER.fullmatch(name)) else MASTER
+        index = counts[role] = 0 if role == MASTER else counts.get(role, -1) + 1
+        yield from (Line(0, role, index, name, text) for text in content.strip().splitlines())

@@ -1,0 +1,97 @@
+"""Skein's driver, the JVM through which we talk to YARN's ResourceManager, with deadlines and plain errors."""
+
+import os
+import subprocess
+import tempfile
+import threading
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import skein
+
+from yarn_bootstrap.client.yarn import preflight
+from yarn_bootstrap.errors import ClusterError, UsageError
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.storage import hadoop_user
+
+START_SECONDS = 120
+CALL_SECONDS = 120
+ADVICE = "Check its address in yarn-site.xml, and that it is up."
+
+
+class _Client(skein.Client):
+    def _call(self, method: str, req: Any, timeout: float | None = None) -> Any:
+        try:
+            return super()._call(method, req, timeout or CALL_SECONDS)
+        except TimeoutError as error:
+            raise ClusterError(
+                f"YARN's ResourceManager gave no answer to `{method}` in {CALL_SECONDS} s.\n  {ADVICE}"
+            ) from error
+        except (ConnectionError, skein.DriverError) as error:
+            raise ClusterError(f"YARN refused or failed `{method}`: {str(error).partition(chr(9))[0]}") from error
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+
+
+class Driver:
+    """Starts the JVM in the background, since that takes seconds which packing and checking can use."""
+
+    def __init__(self) -> None:
+        preflight.find_java()
+        preflight.find_yarn()
+        self._login, self._proxy_user = hadoop_user.keytab_login() or (None, None), hadoop_user.proxy_user()
+        rpc.bypass_proxies()
+        self._log = tempfile.NamedTemporaryFile(prefix="skein-driver-", suffix=".log")  # noqa: SIM115 (see __exit__)
+        self._result: _Client | Exception | None = None
+        self._is_closed, self._ending = False, threading.Lock()
+        self._starting = threading.Thread(target=self._start, daemon=True)
+        if not self._proxy_user:
+            self._starting.start()
+            return
+        # With the variable, the driver finds no ticket. It is told whom to act for instead.
+        del os.environ[hadoop_user.PROXY_USER]
+        try:
+            self._starting.start()
+            self._starting.join(START_SECONDS)
+        finally:
+            os.environ[hadoop_user.PROXY_USER] = self._proxy_user
+
+    def _start(self) -> None:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # its notice that it has made a certificate
+                security = skein.Security.from_default()
+            self._result = _Client(None, security, *self._login, log=self._log.name)
+        except (skein.SkeinError, ClusterError, OSError, subprocess.CalledProcessError) as error:
+            self._result = error
+        if self._is_closed:
+            self._end()
+
+    @property
+    def client(self) -> skein.Client:
+        self._starting.join(START_SECONDS)
+        if not isinstance(self._result, _Client):
+            preflight.yarn()
+            cause = self._result or f"it was not ready after {START_SECONDS} s"
+            log = [line for line in Path(self._log.name).read_text().splitlines() if not line.startswith("\t")]
+            raise ClusterError(
+                "\n  ".join([f"cannot start Skein's driver, which needs Java and Hadoop: {cause}", *log[-6:]])
+            )
+        return self._result
+
+    def kill(self, app_id: str) -> None:
+        self.client.kill_application(app_id, self._proxy_user)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_closed = True  # one that is still starting is ended once it has
+        self._end()
+        self._log.close()
+
+    def _end(self) -> None:
+        with self._ending:
+            if isinstance(self._result, _Client) and self._result._proc.poll() is None:
+                self._result._proc.kill()  # Skein would wait for it without a deadline
+                self._result.close()

@@ -1,1 +1,0 @@
-"""How tasks find each other and are kept alive. Nothing here imports TensorFlow."""

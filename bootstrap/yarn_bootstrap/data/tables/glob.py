@@ -1,0 +1,132 @@
+"""Lists what a path or a glob names, without entering the partitions that a Selection rules out."""
+
+import fnmatch
+import re
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.data.tables.partitions import Selection
+from yarn_bootstrap.errors import DataError
+
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+SUCCESS = "_SUCCESS"
+
+_GLOB = re.compile(r"[*?\[{]")
+
+
+def partition_of(base: str, folder: str) -> tuple[tuple[str, str | None], ...]:
+    """The columns that a folder under `base` gives, with those of the partition folders that `base` itself is in."""
+    folders, above = below(base, folder).split("/"), base.split("/")
+    while above and "=" in above[-1]:
+        folders.insert(0, above.pop())
+    pairs = [name.split("=", 1) for name in folders if "=" in name[1:]]
+    return tuple((unquote(column), None if value == NULL_PARTITION else unquote(value)) for column, value in pairs)
+
+
+def below(base: str, uri: str) -> str:
+    return uri.removeprefix(base).lstrip("/")
+
+
+def is_hidden(path: str) -> bool:
+    return any(name[:1] == "." or (name[:1] == "_" and "=" not in name) for name in path.split("/"))
+
+
+class Glob:
+    """`entries` is all that the path names below `base`, the folder that it starts from."""
+
+    def __init__(self, path: str, selection: Selection) -> None:
+        self._selection = selection
+        self.passed_over: list[str] = []  # partition folders
+        if entry := storage.stat(path):
+            self.base = entry.uri if entry.is_dir else storage.parent(entry.uri)
+            self.matches = [entry]
+        else:
+            self.matches = self._glob(path)
+        self.matches = [match for match in self.matches if self._admits(match)]
+        self.entries = [entry for entry in self.matches if entry.uri != self.base]
+        for match in self.matches:
+            self.entries += self._inside(match.uri) if match.is_dir else []
+
+    def _admits(self, entry: storage.Entry) -> bool:
+        if not self._selection.conditions:
+            return True
+        folder = entry.uri if entry.is_dir else storage.parent(entry.uri)
+        admitted = is_hidden(below(self.base, folder)) or self._selection.admits(partition_of(self.base, folder))
+        self.passed_over += [] if admitted else [folder]
+        return admitted
+
+    def _children(self, folder: str) -> list[storage.Entry]:
+        return [child for child in storage.listdir(folder) if not child.is_dir or self._admits(child)]
+
+    def _inside(self, folder: str) -> list[storage.Entry]:
+        if not self._selection.conditions:
+            return storage.listdir(folder, recursive=True)
+        found = self._children(folder)
+        for entry in found:  # the list grows on the way
+            if entry.is_dir and not is_hidden(storage.name(entry.uri)):
+                found += self._children(entry.uri)
+        return found
+
+    def _glob(self, path: str) -> list[storage.Entry]:
+        magic = _GLOB.search(path)
+        if not magic:
+            raise DataError(f"there is no file or folder at {path}")
+        cut = path.rfind("/", 0, magic.start()) + 1
+        matches = []
+        if base := storage.stat(path[:cut] or "."):
+            self.base = base.uri
+            matches = [match for each in _alternatives(path[cut:]) for match in self._match(base, each.split("/"))]
+        if not (matches or self.passed_over):
+            raise DataError(f"nothing matches {path}")
+        return matches
+
+    def _match(self, entry: storage.Entry, names: list[str]) -> Iterator[storage.Entry]:
+        if not names:
+            yield entry
+        elif names[0] == "**":
+            yield from self._match(entry, names[1:])
+            for child in self._children(entry.uri) if entry.is_dir and names[1:] else []:
+                if child.is_dir:
+                    yield from self._match(child, names)
+        elif entry.is_dir:
+            for child in self._children(entry.uri):
+                if fnmatch.fnmatchcase(storage.name(child.uri), names[0]):
+                    yield from self._match(child, names[1:])
+
+    def require_success(self, files: list[str]) -> None:
+        """Refuse a folder of `files`, or a chosen partition with none yet, that no marker covers.
+
+        A marker covers the folders below it. One at a table's root says nothing of a partition that was added later.
+        """
+        filled = set(map(storage.parent, files))
+        partitions = {
+            entry.uri
+            for entry in [*self.matches, *self.entries]
+            if entry.is_dir and "=" in storage.name(entry.uri) and not is_hidden(below(self.base, entry.uri))
+        }
+        outer = {above for each in [*filled, *partitions, *self.passed_over] for above in self._upwards(each)[1:]}
+        listed = {entry.uri for entry in self.entries}
+        for folder in sorted(filled | (partitions - outer)):
+            markers = [storage.join(each, SUCCESS) for each in self._upwards(folder)]
+            if not (listed.intersection(markers) or any(map(storage.stat, markers))):
+                raise DataError(
+                    f"{folder} has no {SUCCESS}, so it may be unfinished.\n"
+                    "  Wait for the job that writes it, or do without requiring the marker."
+                )
+
+    def _upwards(self, folder: str) -> list[str]:
+        """A folder and those around it, up to its outermost partition folder, or else up to `base`."""
+        chain = [folder]
+        while len(chain[-1]) > len(self.base) or "=" in storage.name(chain[-1]):
+            chain.append(storage.parent(chain[-1]))
+        partitions = [place for place, each in enumerate(chain) if "=" in storage.name(each)]
+        return chain[: partitions[-1] + 1] if partitions else chain
+
+
+def _alternatives(pattern: str) -> list[str]:
+    braces = re.search(r"\{([^{}]*)\}", pattern)
+    if not braces:
+        return [pattern]
+    before, after = pattern[: braces.start()], pattern[braces.end() :]
+    return [whole for choice in braces[1].split(",") for whole in _alternatives(before + choice + after)]

@@ -1,0 +1,169 @@
+"""Rewrites data in any readable form as sharded TFRecords."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.data.blocks import Block, Cells, Damage, Decoded, ReadOptions, object_array
+from yarn_bootstrap.data.coerce import cast
+from yarn_bootstrap.data.files import DataFile
+from yarn_bootstrap.data.formats import examples
+from yarn_bootstrap.data.formats.scan import Scanner
+from yarn_bootstrap.data.reader import MAX_WARNINGS, describe
+from yarn_bootstrap.data.schema import SchemaInference, names_of, partition_cells, partition_features
+from yarn_bootstrap.data.tables.directory import part_of
+from yarn_bootstrap.data.tools import writing
+from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.storage import staging
+
+_OUR_NAMES = re.compile(r"_SUCCESS|(part|train|test|validation)-\d{5,}\.tfrecords(\.gz)?")
+
+
+@dataclass(frozen=True)
+class Result:
+    records: int
+    files: int
+    skipped: int
+
+
+def convert(
+    files: Mapping[DataFile, str],
+    dest: str,
+    *,
+    options: ReadOptions,
+    shard_bytes: float,
+    gzip: bool,
+    skip_bad: bool,
+    overwrite: bool,
+    progress: Callable[[float, str], None],
+) -> Result:
+    """Convert what `find_files` gave. Train, test and validation files stay apart, under those names."""
+    _refuse_to_replace(dest, list(files), overwrite)
+    converter = _Converter(list(files), options, skip_bad, progress)
+    parts: dict[str, list[DataFile]] = {}
+    for file, path in files.items():
+        parts.setdefault(part_of(path) or "part", []).append(file)
+    with staging.staging(storage.parent(dest)) as stage:
+        counts = []
+        for name, part in parts.items():
+            counts += writing.write_shards(
+                storage.join(stage, name), converter.payloads(part), gzip=gzip, limit=shard_bytes
+            )
+        if not counts:
+            raise DataError(f"the data is empty: there are no sound records in {names_of(file.uri for file in files)}")
+        storage.write_bytes(storage.join(stage, "_SUCCESS"), b"")
+        _refuse_to_replace(dest, list(files), overwrite)
+        _publish(stage, dest)
+    return Result(sum(counts), len(counts), converter.skipped)
+
+
+def _refuse_to_replace(dest: str, files: Sequence[DataFile], overwrite: bool) -> None:
+    entry = storage.stat(dest)
+    names = [storage.name(inside.uri) for inside in storage.listdir(dest)] if entry and entry.is_dir else []
+    if entry is None or (entry.is_dir and not names):
+        return
+    if any(file.uri.startswith(dest.rstrip("/") + "/") for file in files):
+        raise DataError(f"cannot write {dest}: it already exists, and holds the files to convert. Name a new folder.")
+    if not entry.is_dir or not all(map(_OUR_NAMES.fullmatch, names)):
+        raise DataError(f"cannot write {dest}: it already exists, and is not from `data convert`. Name a new folder.")
+    if not overwrite:
+        raise DataError(f"cannot write {dest}: it already exists. Name a new folder, or give --overwrite.")
+
+
+def _publish(stage: str, dest: str) -> None:
+    if not storage.stat(dest):
+        storage.rename(stage, dest)
+        return
+    old = staging.hidden_name(storage.parent(dest))
+    try:
+        storage.rename(dest, old)
+        storage.rename(stage, dest)
+    except BaseException:
+        if storage.stat(old) and not storage.stat(dest):
+            storage.rename(old, dest)
+        raise
+    storage.remove(old, recursive=True)
+
+
+class _Converter:
+    """TFRecords are copied. Tables are read twice, since a column needs one type in all of the output."""
+
+    def __init__(
+        self, files: list[DataFile], options: ReadOptions, skip_bad: bool, progress: Callable[[float, str], None]
+    ) -> None:
+        self.skipped = 0
+        self._skip_bad, self._progress, self._done = skip_bad, progress, 0
+        self._partitions = partition_features(files)
+        options = replace(options, raw=True)
+        self._features = self._infer_schema(files, Scanner(options)).features()
+        self._scanner, self._done = Scanner(options, self._features), 0
+        if doubles := [name for name, f in (self._features | self._partitions).items() if f.dtype == np.float64]:
+            logging.warning("a TFRecord has no float64, so these become float32: %s", names_of(doubles))
+
+    def _scan(self, scanner: Scanner, file: DataFile, doing: str) -> Generator[Block | Damage, None, None]:
+        before, self._done = self._done, self._done + file.size
+        yield from scanner.scan(file, on_read=lambda position: self._progress(before + position, doing))
+        self._progress(self._done, doing)
+
+    def _infer_schema(self, files: list[DataFile], scanner: Scanner) -> SchemaInference:
+        inference = SchemaInference()
+        for file in files:
+            with contextlib.closing(self._scan(scanner, file, "finding types")) as blocks:
+                for block in blocks:
+                    if isinstance(block, Block) and block.payloads:
+                        break
+                    if (found := inference.take(file, block)) and not self._skip_bad:
+                        raise DataError(describe(file, found[0]))
+        return inference
+
+    def payloads(self, files: list[DataFile]) -> Iterator[bytes]:
+        for file in files:
+            for block in self._scan(self._scanner, file, "writing"):
+                if isinstance(block, Damage):
+                    self._skip(file, block)
+                    continue
+                decoded = block.decode()
+                payloads = (
+                    self._copied(file, block.payloads) if block.payloads else self._encoded(file, decoded, block.rows)
+                )
+                for row in sorted(decoded.bad):
+                    self._skip(file, Damage(block.place(row), decoded.bad[row]))
+                yield from (payload for row, payload in enumerate(payloads) if row not in decoded.bad)
+
+    def _skip(self, file: DataFile, damage: Damage) -> None:
+        if not self._skip_bad:
+            raise DataError(describe(file, damage))
+        if self.skipped < MAX_WARNINGS:
+            logging.warning("skipping %s of %s. %s", damage.place, file.uri, damage.cause)
+        self.skipped += damage.rows
+
+    def _folder_cells(self, file: DataFile, rows: int) -> dict[str, Cells]:
+        return {name: partition_cells(value, self._partitions[name], rows) for name, value in file.partition}
+
+    def _copied(self, file: DataFile, payloads: list[bytes]) -> list[bytes]:
+        if not file.partition:
+            return payloads
+        folders = self._folder_cells(file, len(payloads))
+        if not any(map(examples.is_example, payloads)):
+            return list(
+                examples.encode({examples.RAW_FEATURE: Cells.scalars(object_array(payloads))} | folders, len(payloads))
+            )
+        added = next(examples.encode(folders, 1))
+        return [examples.merged(payload, added) if examples.is_example(payload) else payload for payload in payloads]
+
+    def _encoded(self, file: DataFile, decoded: Decoded, rows: int) -> list[bytes]:
+        if not decoded.cells:
+            decoded.bad = dict.fromkeys(range(rows), "It has none of the other files' features.") | decoded.bad
+        for name, cells in decoded.cells.items():
+            feature = self._features[name]
+            if cells.values.dtype == np.uint64:
+                for row, value in cells.rows_of(cells.values >= 2**63):
+                    decoded.bad.setdefault(row, f"Feature {name!r} holds {value}, which is too large for int64.")
+            if cells.values.dtype != feature.dtype:
+                cells.values = cast(name, feature, cells, decoded.bad)
+        return list(examples.encode(decoded.cells | self._folder_cells(file, rows), rows))

@@ -1,0 +1,1 @@
+"""Shipping a job's code and its environment. Nothing here imports TensorFlow."""

@@ -1,0 +1,57 @@
+"""Finds a job's file, and refuses a job that is sure to fail. Nothing is imported."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from yarn_bootstrap.errors import JobError, UsageError
+from yarn_bootstrap.protocol.config import shipped_jobs
+
+
+def find_job(job: str, paths: Sequence[str] = ()) -> Path | None:
+    return Path(job) if job.endswith(".py") else _find_module(job, [*paths, *sys.path])
+
+
+def check_job(job: str, paths: Sequence[str] = (), may_be_absent: bool = False) -> None:
+    """Refuse a job that is missing or does not compile. Modules are sought in `paths` too, and none is imported."""
+    file = find_job(job, paths)
+    if file is None:
+        if may_be_absent:
+            return
+        raise UsageError(
+            f"there is no job or module named {job}.\n"
+            f"  The shipped jobs are: {', '.join(shipped_jobs())}. A package that is not installed needs --code."
+        )
+    if not file.is_file():
+        raise UsageError(f"there is no job file {job}")
+    try:
+        compile(file.read_bytes(), str(file), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        line = f"\n    {error.text.strip()}" if error.text else ""
+        raise JobError(f"{file} does not compile: line {error.lineno}: {error.msg}{line}") from None
+    except ValueError as error:
+        raise JobError(f"{file} does not compile: {error}") from None
+
+
+def _find_module(module: str, paths: list[str]) -> Path | None:
+    for depth, part in enumerate([*module.split("."), "__main__"]):
+        spec = importlib.machinery.PathFinder.find_spec(part, paths)
+        if spec is None and depth == 0:
+            spec = importlib.util.find_spec(part)  # an editable install may have a finder of its own
+        if spec is None:
+            break
+        if spec.submodule_search_locations is None:
+            if depth >= module.count("."):
+                return Path(spec.origin or "")
+            break
+        paths = [folder for path in paths if Path(folder := f"{path}/{part}").is_dir()] or list(
+            spec.submodule_search_locations
+        )
+    return None
+
+
+def require_tensorflow() -> None:
+    if not importlib.util.find_spec("tensorflow"):
+        raise UsageError(f"{sys.executable} has no TensorFlow. Install it with: pip install 'tensorflow-cpu==2.22.*'")

@@ -1,0 +1,66 @@
+"""What `predict` was asked to do, as it travels from the command to the workers. Needs no TensorFlow."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.data.blocks import ReadOptions
+from yarn_bootstrap.data.files import DataFile
+from yarn_bootstrap.data.tables.directory import find_files
+from yarn_bootstrap.data.tables.partitions import Selection
+from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.rundir import exports
+
+JOB = "yarn_bootstrap.predict.job"
+
+
+@dataclass(frozen=True)
+class PredictConfig:
+    model: str  # one SavedModel, so that a newer export cannot slip in halfway
+    data: list[str]
+    dest: str
+    workers: int = 1
+    signature: str | None = None
+    inputs: dict[str, str] = field(default_factory=dict)  # columns by input, where their names differ
+    outputs: list[str] = field(default_factory=list)  # none stands for all
+    keep: list[str] = field(default_factory=list)
+    batch_size: int = 1024
+    skip_bad: bool = False
+    overwrite: bool = False
+    options: ReadOptions = field(default_factory=ReadOptions)
+    where: list[str] = field(default_factory=list)
+    require_success: bool = False
+
+    def files(self) -> list[DataFile]:
+        return list(find_files(self.data, Selection.parse(self.where, self.require_success)))
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "PredictConfig":
+        fields = json.loads(text)
+        options = fields["options"]
+        options |= {name: tuple(each) for name, each in options.items() if isinstance(each, list)}
+        return cls(**fields | {"options": ReadOptions(**options)})
+
+
+def find_model(uri: str) -> str:
+    """`uri` if it is a SavedModel, or else the newest version in it."""
+    if not (entry := storage.stat(uri)):
+        raise DataError(f"there is no model at {uri}")
+    if entry.is_dir and _is_saved_model(uri):
+        return uri
+    if entry.is_dir and (numbered := exports.numbered(uri)):
+        if not _is_saved_model(newest := numbered[max(numbered)]):
+            raise DataError(f"the newest version, {newest}, has no saved_model.pb. Remove it, or name another version.")
+        return newest
+    raise DataError(
+        f"{uri} is neither a SavedModel nor a folder of numbered ones.\n"
+        "  A job writes one with --export_dir, and Keras with `model.export(folder)`."
+    )
+
+
+def _is_saved_model(folder: str) -> bool:
+    return any(storage.stat(storage.join(folder, name)) for name in ("saved_model.pb", "saved_model.pbtxt"))

@@ -1,0 +1,1 @@
+"""All that crosses between a run's processes: its settings, messages, calls and status."""

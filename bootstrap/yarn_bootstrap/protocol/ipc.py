@@ -1,0 +1,39 @@
+"""The socket between an agent and its task, and the signals between processes of one container."""
+
+import ctypes
+import dataclasses
+import json
+import signal
+import socket
+from typing import Any
+
+MESSAGE_BYTES = 200_000  # about the most that a datagram socket carries
+TEXT_LIMIT = 6000  # characters of a failure's message
+DUMP_SIGNAL = signal.SIGRTMIN + 3  # SIGUSR1 and SIGUSR2 are left to the job
+_PR_SET_PDEATHSIG = 1
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Each message on it arrives whole or not at all, even if its sender is frozen or killed."""
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def send(ipc_socket: socket.socket, message: Any) -> None:
+    ipc_socket.send(json.dumps(dataclasses.asdict(message)).encode())
+
+
+def receive(ipc_socket: socket.socket) -> dict[str, Any] | None:
+    """The next message, or None if the other side has gone."""
+    try:
+        data = ipc_socket.recv(MESSAGE_BYTES)
+    except ConnectionResetError:  # it went with messages of ours unread; those that it sent are still to be had
+        data = ipc_socket.recv(MESSAGE_BYTES)
+    return json.loads(data) if data else None
+
+
+def shorten(text: str, limit: int = TEXT_LIMIT) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 3]}\n  [...]\n{text[-limit * 2 // 3 :]}"
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,141 @@
+"""What the supervisor and the tasks tell each other, and the store keys that carry it."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+PS, WORKER, EVALUATOR = "ps", "worker", "evaluator"
+SERVER_ROLES = (PS, WORKER)  # those in a ClusterSpec
+ROLES = (*SERVER_ROLES, EVALUATOR)
+
+RUN_INFO_KEY = "run_info"
+STATUS_KEY = "status"
+SLOT_PREFIX = "slot/"  # + role/index, owned by the container that holds it
+HEARTBEAT_PREFIX = "heartbeat/"  # + container
+DESIRED_PREFIX = "desired/"  # + container
+REQUEST_PREFIX = "request/"
+STOP_KEY = REQUEST_PREFIX + "stop"
+SCALE_KEY = REQUEST_PREFIX + "workers"
+
+# What tasks agree on at the desk, beside their splits.
+INPUTS_PREFIX = "inputs/"  # + what was asked for: each file's size, by URI
+INIT_KEY = "init_from"
+
+
+class Phase(StrEnum):
+    IDLE = "idle"  # a container with no task in it
+    STARTING = "starting"  # importing the job
+    WAITING = "waiting"  # has an address, and waits for its peers
+    RUNNING = "running"
+    DONE = "done"
+    LEFT = "left"  # ended early because it was asked to
+    FAILED = "failed"
+
+
+class Fault(StrEnum):
+    """Why a task failed."""
+
+    ERROR = "error"  # the job's code or its data
+    USAGE = "usage"
+    PEER = "peer"  # it lost touch with another task
+    STORAGE = "storage"
+    KILLED = "killed"
+    FROZEN = "frozen"
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What every task needs to know of its run. The supervisor writes it once."""
+
+    run_id: str
+    job: str  # a module's name, or a file that ends in .py
+    args: list[str]
+    ckp_dir: str  # used unless the job names its own
+    on_cluster: bool
+    coordinator: str  # address
+    heartbeat_timeout: float
+    peers_timeout: float  # a backstop: the supervisor's own deadlines come first, and name who is missing
+    evaluator: bool = False
+    plain: bool = False  # the job starts its own server
+    chief: bool = False  # worker 0 is the `chief` of a plain job's TF_CONFIG
+
+
+@dataclass
+class TaskState:
+    """One process's account of itself. A restart begins a new one."""
+
+    incarnation: int = 0  # unique in the run
+    phase: str = Phase.IDLE
+    pid: int | None = None
+    port: int | None = None
+    ckp_dir: str = ""
+    fault: str = ""
+    message: str = ""
+    failed_at: float = 0.0
+    stacks: str = ""
+    wants_stop: bool = False
+    early_stop: bool = False  # the evaluator finds that more training does not help
+
+    managed_session: bool = False  # uses our session, so it can rejoin, save when stopped and tell when it is busy
+    busy: bool = False  # at work that takes no steps
+    in_session: bool = False
+    progress_count: int = 0  # how often it has seen training move on
+    step: int | None = None
+    last_step: int | None = None
+    loss: float | None = None
+    examples: int = 0
+    skipped: int = 0
+    dropped: int = 0  # batches that came too late for their synchronous step
+    seconds: float = 0.0  # spent training
+    loop_seconds: float = 0.0  # under our session, from the end of its first step on; the next three are parts of it
+    input_seconds: float = 0.0
+    ps_seconds: float = 0.0
+    peer_seconds: float = 0.0  # waiting for other workers
+    checkpoint_seconds: float = 0.0  # for which a save held this task up
+    checkpoint: str = ""
+    export_dir: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    gauges: dict[str, float] = field(default_factory=dict)  # its latest measures, which are no part of the result
+    memory_mib: int | None = None  # resident
+
+
+@dataclass
+class Heartbeat(TaskState):
+    """A container's heartbeat."""
+
+    role: str = WORKER
+    index: int = 0
+    host: str = ""
+    sequence: int = 0
+
+
+@dataclass(frozen=True)
+class DesiredState:
+    """What the supervisor wants of one container, in full: a missed update does no harm."""
+
+    incarnation: int = 0  # the task that should run; 0 is none
+    cluster: dict[str, list[str]] | None = None  # only while the task waits for it; "" marks an empty slot
+    finish: bool = False  # a worker leaves after the step in hand; a ps leaves now
+    dump_stacks: bool = False
+    early_stop: bool = False  # as if the last step were reached
+    exit_code: int | None = None  # the container is dismissed
+    reason: str = ""
+    hosts_changed: int = 0  # how often the run's addresses have; the desk has them
+
+
+@dataclass(frozen=True)
+class Container:
+    """A container as YARN, or the local launcher, sees it."""
+
+    id: str
+    role: str
+    state: str  # "requested", "running" or "ended"
+    host: str = ""
+    size: int = 0  # an index into its role's memory sizes
+    message: str = ""  # why it ended
+
+
+def new_local_id() -> str:
+    return f"local_{time.strftime('%Y%m%d_%H%M%S')}_{secrets.token_hex(2)}"

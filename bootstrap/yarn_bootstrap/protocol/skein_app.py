@@ -1,0 +1,83 @@
+"""A running Skein application, seen as a store and as a source of containers."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import skein
+
+from yarn_bootstrap.errors import ClusterError, UsageError
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.messages import ROLES
+
+CALL_SECONDS = 15
+CHECKPOINTS_LINE = "\n  checkpoints: "  # in the diagnostics, where a client that saw nothing else can find the record
+# Without it, on Java 17, a link to one of our pages breaks Skein's own. Java 8 ignores the variable.
+LINKS_ENV = {"JDK_JAVA_OPTIONS": "--add-opens=java.base/java.util=ALL-UNNAMED"}
+
+
+class Application(skein.ApplicationClient):
+    """Skein's client, with a deadline on every call and our errors."""
+
+    def __init__(self, address: str, app_id: str, security: skein.Security | None = None) -> None:
+        rpc.bypass_proxies()
+        super().__init__(address, app_id, security)
+
+    def _call(self, method: str, req: Any, timeout: float | None = None) -> Any:
+        try:
+            return super()._call(method, req, timeout or CALL_SECONDS)
+        except (ConnectionError, TimeoutError, skein.ApplicationError) as error:
+            raise rpc.Unreachable(f"the application master at {self.address} does not answer: {error}") from error
+        except ValueError as error:
+            raise ClusterError(f"the application master refused a request: {error}") from error
+
+    def secret(self) -> str:
+        """Known to every container of this application, and never sent through the store, whose page shows all."""
+        key = Path(skein.properties.container_dir, ".skein.pem").read_bytes()
+        return hashlib.sha256(key + self.id.encode()).hexdigest()
+
+
+def role_of(service: str) -> str:
+    """`worker` and `worker.large` are services of one role, which differ in memory."""
+    return service.partition(".")[0]
+
+
+def own_container() -> tuple[str, str]:
+    """The id and the role of the container that this process runs in."""
+    container = os.environ.get("SKEIN_CONTAINER_ID", "")
+    role = role_of(container.rpartition("_")[0])
+    if role not in ROLES:
+        raise UsageError(
+            f"a task must run in a Skein service named ps, worker or evaluator, not in {container or 'the master'}"
+        )
+    return container, role
+
+
+def own_host() -> str:
+    return os.environ["NM_HOST"]
+
+
+class SkeinStore:
+    """The application's key-value store. It is polled, because Skein never restarts a broken watch."""
+
+    def __init__(self, application: Application) -> None:
+        self._kv = application.kv
+
+    def get(self, key: str) -> Any:
+        value = self._kv.get(key)
+        return None if value is None else json.loads(value)
+
+    def get_prefix(self, prefix: str) -> dict[str, Any]:
+        return {key.removeprefix(prefix): json.loads(value) for key, value in self._kv.get_prefix(prefix).items()}
+
+    def put(self, key: str, value: Any) -> None:
+        self._kv.put(key, json.dumps(value).encode())
+
+    def delete(self, key: str) -> None:
+        self._kv.discard(key)
+
+    def claim(self, key: str, owner: str) -> bool:
+        put = skein.kv.put(key, json.dumps(owner).encode(), owner=owner)
+        return self._kv.transaction([skein.kv.missing(key)], [put]).succeeded

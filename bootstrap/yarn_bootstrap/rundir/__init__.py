@@ -1,0 +1,1 @@
+"""The formats that a run stores. Nothing here imports TensorFlow."""

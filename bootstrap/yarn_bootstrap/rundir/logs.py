@@ -1,0 +1,126 @@
+"""What a run's tasks print. The supervisor collects it, and keeps it beside the run record.
+
+YARN's own copies are out of reach without log aggregation, and go with a lost node. Ours are numbered segments, each
+replaced whole while it grows, because an HDFS file that is open for appending cannot be read to its end.
+"""
+
+import collections
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.storage import documents
+
+VERSION = 1
+MASTER = "master"  # the role of the supervisor's own lines
+LINE_LIMIT = 4000  # characters; a longer line is broken
+SEGMENT_BYTES = 1 << 20
+SEGMENTS = 256  # beyond these, the oldest but for the first are dropped
+UNSAVED_BYTES = 32 << 20
+TAIL_LINES = 100
+
+
+class Line(NamedTuple):
+    time: float
+    role: str
+    task: int
+    container: str
+    text: str
+
+
+def folder_of(record_uri: str) -> str:
+    return record_uri.removesuffix(".json") + ".logs"
+
+
+def _segments(folder: str) -> dict[int, storage.Entry]:
+    entries = {storage.name(entry.uri): entry for entry in storage.listdir(folder)} if storage.stat(folder) else {}
+    return dict(sorted((int(name[:-5]), entry) for name, entry in entries.items() if re.fullmatch(r"\d+\.json", name)))
+
+
+def _size(line: Line) -> int:
+    return len(line.text) + 50
+
+
+class RunLog:
+    """Any thread may add to it. One at a time may save."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._unsaved: collections.deque[Line] = collections.deque()
+        self._unsaved_bytes = self._lost = 0
+        self._tails: dict[tuple[str, int], collections.deque[Line]] = {}
+        self._received: dict[str, int] = {}
+        self._number: int | None = None
+        self._segment: list[Line] = []
+        self._is_saved = True
+
+    def receive(self, role: str, index: int, container: str, end: int, texts: list[str]) -> None:
+        """`end` is how far into its output a container is, so that a call which is made again adds nothing."""
+        if end > self._received.get(container, 0):
+            self._received[container] = end
+            self.add(role, index, container, texts)
+
+    def add(self, role: str, index: int, container: str, texts: Iterable[str]) -> None:
+        now = round(time.time(), 3)
+        pieces = (text[at : at + LINE_LIMIT] for text in texts for at in range(0, len(text) or 1, LINE_LIMIT))
+        with self._lock:
+            for line in (Line(now, role, index, container, piece) for piece in pieces):
+                self._tails.setdefault((role, index), collections.deque(maxlen=TAIL_LINES)).append(line)
+                self._unsaved.append(line)
+                self._unsaved_bytes += _size(line)
+            while self._unsaved_bytes > UNSAVED_BYTES:
+                self._unsaved_bytes, self._lost = self._unsaved_bytes - _size(self._unsaved.popleft()), self._lost + 1
+
+    def tails(self) -> dict[tuple[str, int], list[Line]]:
+        with self._lock:
+            return {slot: list(lines) for slot, lines in self._tails.items()}
+
+    def save(self, folder: str) -> None:
+        """If this raises, the next call writes what it did not."""
+        if self._number is None:
+            self._number = max(_segments(folder), default=0) + 1  # after those of an earlier application master
+        for _ in range(2 + UNSAVED_BYTES // SEGMENT_BYTES):
+            is_full = self._fill()
+            if not self._is_saved:
+                documents.write(storage.join(folder, f"{self._number:06}.json"), VERSION, {"lines": self._segment})
+                self._is_saved = True
+            if not is_full:
+                return
+            self._number, self._segment = self._number + 1, []
+            if self._number > SEGMENTS:
+                for entry in list(_segments(folder).values())[1 : 2 - SEGMENTS or None]:
+                    storage.remove(entry.uri)
+
+    def _fill(self) -> bool:
+        size = sum(map(_size, self._segment))
+        with self._lock:
+            if self._lost:
+                text = f"{self._lost:,} lines are left out: they came faster than they could be saved"
+                self._segment.append(Line(time.time(), MASTER, 0, MASTER, text))
+                self._lost = 0
+            while self._unsaved and size < SEGMENT_BYTES:
+                self._segment.append(line := self._unsaved.popleft())
+                size, self._unsaved_bytes, self._is_saved = size + _size(line), self._unsaved_bytes - _size(line), False
+        return size >= SEGMENT_BYTES
+
+
+class Follower:
+    """Each call of `new_lines` goes on from where the last one ended."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._number, self._given = folder, 0, 0
+        self._seen: storage.Entry | None = None
+
+    def new_lines(self) -> Iterator[Line]:
+        for number, entry in _segments(self._folder).items():
+            if number < self._number or entry == self._seen:
+                continue
+            lines = [Line(*fields) for fields in documents.read(entry.uri, VERSION)["lines"]]
+            if number > self._number + 1:
+                yield Line(lines[0].time, MASTER, 0, MASTER, f"older lines were dropped, beyond {SEGMENTS} MiB")
+            new = lines[self._given if number == self._number else 0 :]
+            self._number, self._given, self._seen = number, len(lines), entry
+            yield from new

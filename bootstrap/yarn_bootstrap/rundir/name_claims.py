@@ -1,0 +1,68 @@
+"""A run's name, held on HDFS, so that a repeated `submit --name` from any machine finds the first one's run.
+
+A submission takes a name by creating its next numbered claim, which only one can do. The claim's `.run` file says which
+application it became. That is created once too, by the application's side or else by a later submission that gives the
+claim up, so an application that comes too late knows that it must not train.
+"""
+
+import contextlib
+import re
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.storage import documents
+from yarn_bootstrap.storage.documents import digest
+
+VERSION = 1
+FOLDER = ".yarn-bootstrap/names"  # in the user's home on the default file system
+VARIABLE = "YARN_BOOTSTRAP_CLAIM"  # by which `submit` tells the master
+
+
+@dataclass(frozen=True)
+class Claim:
+    uri: str
+
+    def fields(self) -> dict[str, Any]:
+        """`tag`, which its application has in YARN, and the hashes `asked` and `made_of`."""
+        return documents.read(self.uri, VERSION)
+
+    @property
+    def _run_uri(self) -> str:
+        return self.uri.removesuffix(".json") + ".run"
+
+    def run(self) -> dict[str, Any] | None:
+        """Its `id`, which is None if the claim was given up, and in time its `ckp_dir`. None if it is undecided."""
+        return documents.read(self._run_uri, VERSION) if storage.stat(self._run_uri) else None
+
+    def decide(self, run_id: str | None) -> bool:
+        """Whether the claim is now that run's, or with None is given up."""
+        with contextlib.suppress(FileExistsError):  # then the first decision stands
+            documents.write(self._run_uri, VERSION, {"id": run_id, "ckp_dir": None}, overwrite=False)
+        return documents.read(self._run_uri, VERSION)["id"] == run_id
+
+    def point_at(self, run_id: str, ckp_dir: str) -> None:
+        documents.write(self._run_uri, VERSION, {"id": run_id, "ckp_dir": ckp_dir})
+
+
+def _folder(name: str) -> str:
+    return storage.qualify(f"{FOLDER}/{digest(name)}", on_cluster=True)
+
+
+def newest(name: str) -> Claim | None:
+    entries = storage.listdir(_folder(name)) if storage.stat(_folder(name)) else []
+    claims = [entry.uri for entry in entries if re.fullmatch(r"\d{9}\.json", storage.name(entry.uri))]
+    return Claim(claims[-1]) if claims else None
+
+
+def take(name: str, after: Claim | None, asked: str, provenance: str | None) -> Claim | None:
+    """None if another submission was first."""
+    number = int(storage.name(after.uri).removesuffix(".json")) + 1 if after else 1
+    uri = storage.join(_folder(name), f"{number:09}.json")
+    fields = {"name": name, "tag": f"claim-{secrets.token_hex(8)}", "asked": asked, "made_of": provenance}
+    try:
+        documents.write(uri, VERSION, fields, overwrite=False)
+    except FileExistsError:
+        return None
+    return Claim(uri)

@@ -1,0 +1,140 @@
+"""The run record: a run's status, kept in its checkpoint directory, where it also serves as the lock.
+
+Records are numbered. A run takes the directory by creating the next number, which only one run can do, and only
+once the newest record's run is over.
+"""
+
+import json
+import logging
+import re
+import socket
+import threading
+import time
+from typing import Any
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.errors import BootstrapError, DataError, UsageError
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.status import LIVE_STATES, Status, blank
+from yarn_bootstrap.storage import documents
+
+VERSION = 1
+FOLDER = "_runs"
+REFRESH_SECONDS = 10
+STALE_SECONDS = 120  # a record this old has no run behind it; allows for clocks that differ
+
+
+def read(uri: str) -> Status:
+    try:
+        return blank(None) | documents.read(uri, VERSION)  # an earlier release wrote fewer keys
+    except DataError as error:
+        advice = "If no run uses that folder, delete it."
+        raise BootstrapError(f"{uri} is no run record ({error.__cause__}). {advice}") from error
+
+
+def _numbers(ckp_dir: str) -> list[int]:
+    folder = storage.join(ckp_dir, FOLDER)
+    names = [storage.name(entry.uri) for entry in storage.listdir(folder)] if storage.stat(folder) else []
+    return sorted(int(name[:-5]) for name in names if re.fullmatch(r"\d+\.json", name))
+
+
+def _uri(ckp_dir: str, number: int) -> str:
+    return storage.join(ckp_dir, FOLDER, f"{number:06}.json")
+
+
+def find(ckp_dir: str, run_id: str | None = None) -> Status | None:
+    """The newest record in a checkpoint directory, or that of one run."""
+    return _search(ckp_dir, run_id)[1]
+
+
+def locate(ckp_dir: str, run_id: str) -> str | None:
+    return _search(ckp_dir, run_id)[0]
+
+
+def _search(ckp_dir: str, run_id: str | None) -> tuple[str | None, Status | None]:
+    for uri in (_uri(ckp_dir, number) for number in reversed(_numbers(ckp_dir))):
+        if run_id in (None, (record := read(uri))["id"]):
+            return uri, record
+    return None, None
+
+
+def is_live(record: Status) -> bool:
+    if record["state"] not in LIVE_STATES:
+        return False
+    fresh = time.time() - record["updated"] < STALE_SECONDS
+    address, host = record["supervisor"]["address"], record["supervisor"]["host"]
+    if address.startswith("unix:") and host != socket.gethostname():
+        return fresh
+    client = rpc.Client(address, "its supervisor")
+    try:
+        return client.call("run_id", seconds=3) == record["id"]
+    except rpc.Unreachable as error:
+        return fresh and not error.gone
+    finally:
+        client.close()
+
+
+def refuse_if_live(ckp_dir: str, record: Status | None) -> None:
+    if record and is_live(record):
+        raise UsageError(
+            f"run {record['id']} is still using {ckp_dir}.\n"
+            f"  Give another --ckp_dir, or end it with: yarn-bootstrap stop {record['id']}"
+        )
+
+
+class RecordWriter:
+    """Holds a checkpoint directory for one run, and writes its record without holding up the supervisor."""
+
+    def __init__(self, ckp_dir: str, status: Status) -> None:
+        """Take the directory. `earlier` is the record of this run's previous attempt, if there was one."""
+        numbers = _numbers(ckp_dir)
+        last = numbers[-1] if numbers else 0
+        newest = read(_uri(ckp_dir, last)) if last else None
+        self.earlier = newest if newest and newest["id"] == status["id"] else None
+        self.uri = _uri(ckp_dir, last if self.earlier else last + 1)
+        self._next_uri = _uri(ckp_dir, last + 1 if self.earlier else last + 2)
+        self._files_uri = self.uri.removesuffix(".json") + ".inputs"
+        self.files: dict[str, Any] = {}
+        if not self.earlier:
+            refuse_if_live(ckp_dir, newest)
+            try:
+                self._write(status, overwrite=False)
+            except FileExistsError:
+                raise UsageError(f"another run has just started on {ckp_dir}. Give another --ckp_dir.") from None
+        elif storage.stat(self._files_uri):
+            self.files = json.loads(storage.read_bytes(self._files_uri))
+        self.ousted = False  # this run was silent for so long that another took the directory
+        self._writer: threading.Thread | None = None
+        self._written_at = time.monotonic()
+        self._gist: object = None
+
+    def _write(self, status: Status, overwrite: bool = True) -> None:
+        documents.write(self.uri, VERSION, status | {"updated": time.time()}, overwrite, indent=1)
+
+    def _write_files(self, files: dict[str, Any]) -> None:
+        if files.keys() != self.files.keys():
+            storage.write_bytes(self._files_uri, json.dumps(files).encode(), overwrite=True)
+            self.files = files
+
+    def refresh(self, status: Status, files: dict[str, Any]) -> None:
+        """Write in the background, when there is news or the record grows old."""
+        gist = (status["state"], status["restarts"], len(files))
+        due = gist != self._gist or time.monotonic() - self._written_at > REFRESH_SECONDS
+        if due and not (self._writer and self._writer.is_alive()):
+            self._gist, self._written_at = gist, time.monotonic()
+            self._writer = threading.Thread(target=self._refresh, args=(status, dict(files)), daemon=True)
+            self._writer.start()
+
+    def _refresh(self, status: Status, files: dict[str, Any]) -> None:
+        try:
+            self._write(status)
+            self._write_files(files)
+            self.ousted = storage.stat(self._next_uri) is not None
+        except OSError as error:
+            logging.warning("cannot refresh the run record, and will try again: %s", error)
+
+    def close(self, status: Status, files: dict[str, Any] | None = None) -> None:
+        if self._writer:
+            self._writer.join(STALE_SECONDS)
+        self._write_files(files or self.files)
+        self._write(status)

@@ -1,0 +1,1 @@
+"""A job that was started directly, with no `run` or `submit`."""

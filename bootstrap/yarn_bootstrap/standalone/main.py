@@ -1,0 +1,139 @@
+"""Runs a job in the process that it was started in, with the agent and the supervisor as threads.
+
+Such a run is watched, recorded and ended like any other. Nothing can start its tasks again, so any loss ends it.
+"""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from yarn_bootstrap import job_flags, storage
+from yarn_bootstrap.agent import loop
+from yarn_bootstrap.agent.process import OwnTask
+from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, BootstrapError, ClusterError
+from yarn_bootstrap.packaging import provenance
+from yarn_bootstrap.protocol import ipc, rpc
+from yarn_bootstrap.protocol.config import RUNS_FOLDER, Request
+from yarn_bootstrap.protocol.messages import DesiredState, Heartbeat, Phase
+from yarn_bootstrap.standalone.rendezvous import Leader, Rendezvous, find_peers
+from yarn_bootstrap.supervisor.dashboards import follow_tokens
+from yarn_bootstrap.supervisor.loop import Supervisor
+from yarn_bootstrap.supervisor.policy.machine import Policy
+from yarn_bootstrap.task import context, failure, gpus
+from yarn_bootstrap.task.port_guard import ServerBinding
+from yarn_bootstrap.ui import terminal
+
+LINGER_SECONDS = 3 * loop.HEARTBEAT_SECONDS  # for the others to read how it ended, before the lead's store goes
+
+
+def run(unused_args: Sequence[str] | None, run_task: Callable[[context.TaskContext, ServerBinding], None]) -> None:
+    """Returns if this task's part succeeded. Otherwise it prints the cause, and exits."""
+    rpc.bypass_proxies()
+    try:
+        job_flags.parse(unused_args)
+        _Standalone(find_peers()).run(run_task)
+    except BootstrapError as error:
+        print(f"error: {error}", file=sys.stderr)
+        if "SKEIN_APPMASTER_ADDRESS" in os.environ:
+            from yarn_bootstrap.supervisor.yarn import fail_application
+
+            fail_application(str(error))
+        raise SystemExit(error.exit_code) from None
+
+
+class _Standalone:
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous = rendezvous
+        self._verdict: DesiredState | None = None  # the supervisor's, if it runs here
+        self._supervised = threading.Event()
+        self._returned = threading.Event()
+        self._interrupted = False
+
+    def run(self, run_task: Callable[[context.TaskContext, ServerBinding], None]) -> None:
+        rendezvous = self._rendezvous
+        if rendezvous.leader:
+            on_cluster = "SKEIN_APPLICATION_ID" in os.environ
+            ckp_dir = storage.qualify(f"{RUNS_FOLDER}/{rendezvous.leader.run_id}", on_cluster)
+            threading.Thread(target=self._supervise, args=(rendezvous.leader, ckp_dir, on_cluster), daemon=True).start()
+        run_info = loop.await_run_info(rendezvous.store)
+        ours, agents = ipc.socket_pair()
+        task = context.TaskContext(
+            ours, run_info, rendezvous.secret, rendezvous.role, rendezvous.index, rendezvous.host
+        )
+        task.open()
+        context.set_current(task)
+        process = OwnTask(agents, threading.get_ident())
+        watcher = threading.Thread(target=self._watch, args=(process, 3 * run_info.heartbeat_timeout), daemon=True)
+        watcher.start()
+        try:
+            if not rendezvous.binding.alone:
+                gpus.choose(task.role, f"{task.role} {task.index} on {task.host}", task.note)
+            run_task(task, rendezvous.binding)
+        except KeyboardInterrupt:
+            self._interrupted = True
+            task.update(phase=Phase.LEFT, wants_stop=True)
+        except BaseException as error:  # noqa: BLE001 (it is reported, and comes back as the verdict)
+            if task.state.phase != Phase.LEFT:
+                failure.report(task, error)
+        self._returned.set()
+        watcher.join()  # the supervisor has deadlines for the rest of the run, and the watcher one for the supervisor
+        task.closed = True
+        context.set_current(None)
+        if code := self._conclude():
+            raise SystemExit(code)
+
+    def _supervise(self, leader: Leader, ckp_dir: str, on_cluster: bool) -> None:
+        try:
+            request = Request(
+                sys.argv[0],
+                workers=leader.counts["worker"],
+                ps=leader.counts["ps"],
+                evaluator=bool(leader.counts.get("evaluator")),
+            )
+            run_info = request.run_info(leader.run_id, ckp_dir, on_cluster, leader.address)
+            policy = Policy.of(request, recover=False)
+            supervisor = Supervisor(
+                run_info, request.title, policy, self._rendezvous.store, leader.containers, leader.coordinator
+            )
+            supervisor.provenance.known = provenance.of_this_process(request.workers, request.ps, on_cluster)
+            follow_tokens(supervisor, request)
+            with terminal.Display() as progress:
+                status = supervisor.run(None, lambda now: progress.show(now) if now["state"] != "pending" else None)
+                progress.show(status)
+            print(terminal.summary(status), flush=True)
+            self._verdict = DesiredState(exit_code=status["exit_code"], reason=status["error"] or "the run was stopped")
+            leader.announce(status)
+            supervisor.dismiss_all(status)
+            time.sleep(0 if self._rendezvous.binding.alone else LINGER_SECONDS)
+        finally:
+            self._supervised.set()
+
+    def _watch(self, task: OwnTask, retry_seconds: float) -> None:
+        rendezvous = self._rendezvous
+
+        def leave() -> bool:
+            return self._supervised.is_set() if rendezvous.leader else task.state.phase == Phase.DONE
+
+        member = Heartbeat(role=rendezvous.role, index=rendezvous.index, host=rendezvous.host)
+        desired = loop.serve(rendezvous.store, rendezvous.container, member, task, retry_seconds, leave)
+        if rendezvous.leader:
+            self._supervised.wait(retry_seconds)
+            self._verdict = self._verdict or DesiredState(
+                exit_code=ClusterError.exit_code, reason="its supervisor failed"
+            )
+        else:
+            self._verdict = desired
+        if not self._returned.wait(1):  # the job is still at work, or stuck, and only this can end it
+            code = self._conclude()
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+            os._exit(code)
+
+    def _conclude(self) -> int:
+        verdict = self._verdict or DesiredState(exit_code=ClusterError.exit_code, reason="its agent failed")
+        if verdict.exit_code:
+            print(f"error: {verdict.reason}", file=sys.stderr, flush=True)
+        return INTERRUPTED_EXIT_CODE if self._interrupted else verdict.exit_code or 0

@@ -1,0 +1,1 @@
+"""The supervisor's service to tasks."""

@@ -1,0 +1,85 @@
+"""Who holds which split, and which records have been trained on. Pure logic.
+
+Every split of every epoch has a ticket: its place in one long sequence. Tickets are handed out in order, so the
+position is a cursor and the few tickets before it that are still open.
+"""
+
+import functools
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.protocol.coordinator import Lease, SplitProgress
+
+LEASES_PER_WORKER = 4  # in an epoch, at least; so that a fast worker can take more than a slow one
+
+
+@functools.lru_cache(maxsize=4)
+def split_order(splits: int, seed: int, epoch: int) -> list[int]:
+    """Part of the checkpoint format, so it rests on a hash, and not on a generator that Python may change."""
+    return sorted(range(splits), key=lambda split: hashlib.blake2b(f"{seed}/{epoch}/{split}".encode()).digest())
+
+
+class SplitQueue:
+    def __init__(self, fingerprint: str, splits: int, epochs: int | None, seed: int) -> None:
+        self.fingerprint, self._splits, self._seed = fingerprint, splits, seed
+        self._end = math.inf if epochs is None else epochs * splits
+        self._cursor = 0
+        self._open: dict[int, SplitProgress] = {}
+        self._holders: dict[int, int] = {}
+        self._has_records = False
+
+    def take(self, holder: int, wanted: int, workers: int) -> list[Lease]:
+        """Lease up to `wanted` splits, those that were given back first."""
+        if not self._has_records and self._cursor - len(self._open) >= min(self._end, 2 * self._splits):
+            raise DataError("the training data holds no usable record")
+        count = min(wanted, math.ceil(self._splits / (LEASES_PER_WORKER * workers)))
+        split_ids = sorted(t for t in self._open if t not in self._holders and t < self._end)[:count]
+        while len(split_ids) < count and self._cursor < self._end:
+            self._open[self._cursor] = SplitProgress()
+            split_ids.append(self._cursor)
+            self._cursor += 1
+        self._holders.update(dict.fromkeys(split_ids, holder))
+        return [Lease(split_id, self._split_of(split_id), *self._open[split_id]) for split_id in split_ids]
+
+    def _split_of(self, split_id: int) -> int:
+        epoch, place = divmod(split_id, self._splits)
+        return split_order(self._splits, self._seed, epoch)[place]
+
+    def saw_records(self) -> None:
+        self._has_records = True
+
+    def acknowledge(self, holder: int, progress: Iterable[tuple[int, SplitProgress | None]]) -> None:
+        """Note progress; None closes a ticket. A holder that has lost a lease is not heard."""
+        for split_id, reached in progress:
+            if self._holders.get(split_id) != holder:
+                continue
+            if reached is None:
+                del self._open[split_id], self._holders[split_id]
+            else:
+                self._open[split_id] = SplitProgress(*reached)
+
+    def release(self, holder: int) -> None:
+        """Put a holder's splits back in the queue, as far as they were acknowledged."""
+        self._holders = {split_id: held_by for split_id, held_by in self._holders.items() if held_by != holder}
+
+    @property
+    def finished(self) -> bool:
+        return self._cursor >= self._end and not any(split_id < self._end for split_id in self._open)
+
+    @property
+    def fraction(self) -> float | None:
+        return None if self._end == math.inf else min(1, (self._cursor - len(self._open)) / self._end)
+
+    def position(self) -> dict[str, Any]:
+        """What a checkpoint stores."""
+        split_ids = {str(split_id): list(reached) for split_id, reached in self._open.items()}
+        return {"fingerprint": self.fingerprint, "seed": self._seed, "cursor": self._cursor, "open": split_ids}
+
+    def restore(self, position: Mapping[str, Any]) -> None:
+        self._seed, self._cursor = position["seed"], position["cursor"]
+        self._open = {int(split_id): SplitProgress(*reached) for split_id, reached in position["open"].items()}
+        self._holders = {}
+        self._has_records = self._cursor > 0

@@ -1,0 +1,82 @@
+"""What a launcher sets up around its supervisor: the page, TensorBoard, and an eye on the delegation tokens."""
+
+import json
+import math
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+from yarn_bootstrap.errors import ClusterError, UsageError
+from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.status import Status
+from yarn_bootstrap.storage import tokens
+from yarn_bootstrap.supervisor.loop import Supervisor
+from yarn_bootstrap.ui.page_server import PageServer
+
+Publish = Callable[[str, str], str]  # from a page's name and its address on loopback, to the address for people
+
+
+def follow_tokens(supervisor: Supervisor, request: Request) -> None:
+    try:
+        end = min((token.end for token in tokens.current()), default=math.inf)
+    except UsageError as error:
+        return supervisor.note(f"the run cannot tell when its tokens end: {error}")
+    if end < math.inf:
+        supervisor.deadlines.follow_tokens(end, time.time(), request.limits.stop_timeout)
+
+
+class Dashboards:
+    """Give `watch` each status. Neither page is worth a run, so their failures are notes."""
+
+    def __init__(self, supervisor: Supervisor, request: Request, publish: Publish = lambda _, url: url + "/") -> None:
+        self._supervisor, self._request, self._publish = supervisor, request, publish
+        self._board: subprocess.Popen[bytes] | None = None
+        self._is_over = False
+        follow_tokens(supervisor, request)
+
+    def __enter__(self) -> Self:
+        self._server = PageServer(self._supervisor.recorder.page)
+        self._announce("page", self._server.url)
+        return self
+
+    def _announce(self, name: str, url: str) -> None:
+        try:
+            self._supervisor.announce(**{name: self._publish(name, url)})
+        except ClusterError as error:
+            self._supervisor.note(f"the run has no link to its {name}: {error}")
+
+    def watch(self, status: Status) -> None:
+        if self._request.tensorboard and status["ckp_dir"] and not self._board:
+            command = [sys.executable, "-P", "-m", "yarn_bootstrap", "tensorboard", "--json", "--port=0", "--owned"]
+            command += [f"--logdir={self._request.logdir}"] if self._request.logdir else []
+            self._board = subprocess.Popen(
+                [*command, "--", status["ckp_dir"]],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+            threading.Thread(target=self._attend, args=(self._board,), name="tensorboard", daemon=True).start()
+
+    def _attend(self, board: "subprocess.Popen[bytes]") -> None:
+        """For as long as the run lives."""
+        cause = "it gave no reason"
+        for line in board.stdout or ():
+            if "url" in (said := json.loads(line)):
+                self._announce("tensorboard", said["url"].rstrip("/"))
+            cause = said.get("error", cause)
+        if not self._is_over:
+            self._supervisor.announce(tensorboard=None)
+            self._supervisor.note(f"TensorBoard has ended: {cause}")
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over = True
+        self._server.close()
+        if self._board:
+            self._board.terminate()
+            try:
+                self._board.wait(10)
+            except subprocess.TimeoutExpired:
+                self._board.kill()

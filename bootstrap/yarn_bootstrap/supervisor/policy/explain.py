@@ -1,0 +1,106 @@
+"""How the supervisor words what went wrong: what failed, where, and what to do."""
+
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from enum import Enum
+
+from yarn_bootstrap.protocol.messages import Container
+from yarn_bootstrap.supervisor.policy.membership import Member
+
+STACKS_SHOWN = 16  # YARN keeps 64 KiB of diagnostics
+
+
+class Ending(Enum):
+    TAKEN = "preempted, or on a lost node"
+    MEMORY = "over a memory limit"
+    EXITED = "by itself, or for a reason that YARN does not give"
+
+
+def of_ended_container(container: Container) -> tuple[str, Ending]:
+    """Skein drops exit codes, so its message is all there is."""
+    message = " ".join(container.message.split())
+    if re.search(r"memory used|memory limits", message):
+        return f"YARN killed its container for memory ({message})", Ending.MEMORY
+    taken = re.search(r"preempt|\*lost\* node|by user request|by ResourceManager|on request", message, re.IGNORECASE)
+    return f"its container ended ({message})", Ending.TAKEN if taken else Ending.EXITED
+
+
+def silence(seconds: float) -> str:
+    return f"no heartbeat for {seconds:g} s: its node is lost, frozen or cut off"
+
+
+def effect(everyone: bool, unavoidable: bool) -> str:
+    if not everyone:
+        return "it starts again, and nothing is rolled back"
+    reason = "" if unavoidable else " (a chief rejoins only through `self.session`, and with a ps)"
+    return f"all tasks start again and fall back to the last checkpoint{reason}"
+
+
+def failure(member: Member) -> str:
+    step = "" if member.heartbeat.step is None else f" at step {member.heartbeat.step:,}"
+    return f"{member} failed{step}: {member.heartbeat.message}"
+
+
+def out_of_restarts(member: Member, budget: int) -> str:
+    return (
+        f"{failure(member)}\n  The run has spent its {budget} restarts (--max-restarts)."
+        " If tasks keep being killed, the node may be short of memory."
+    )
+
+
+def _virtual_hint(cause: str) -> str:
+    if "virtual" not in cause:
+        return ""
+    return (
+        " The limit on virtual memory is that times yarn.nodemanager.vmem-pmem-ratio, and TensorFlow maps far more"
+        " than it uses: an administrator can set yarn.nodemanager.vmem-check-enabled to false."
+    )
+
+
+def more_memory(who: str, cause: str, role: str, mib: int) -> str:
+    advice = f"Next time ask for --{role}-memory {mib}MiB."
+    return f"{who}: {cause}. It returns with {mib} MiB. {advice}{_virtual_hint(cause)}"
+
+
+def out_of_memory(who: str, cause: str, role: str, sizes: Sequence[int]) -> str:
+    cap = f"{sizes[-1]} MiB is the most that this run may ask for. " if sizes else ""
+    return f"{who} failed: {cause}\n  {cap}Raise --{role}-memory or --max-memory.{_virtual_hint(cause)}"
+
+
+def not_granted(
+    lacking: Mapping[str, int], granted: Mapping[str, int], wanted: Mapping[str, int], seconds: float, on_request: bool
+) -> str:
+    missing = " and ".join(f"{n} {role} ({granted[role]} of {wanted[role]} granted)" for role, n in lacking.items())
+    advice = "Check that every task was started, with the same hosts."
+    if on_request:
+        advice = "The queue may be full. Ask for fewer or smaller containers, or use --min-workers or another --queue."
+    return f"still waiting for {missing} after {seconds:g} s (--allocation-timeout).\n  {advice}"
+
+
+def no_address(who: str, seconds: float) -> str:
+    return f"{who} has no address {seconds:g} s after it started (--startup-timeout)."
+
+
+def no_report(seconds: float) -> str:
+    return f"it has not reported {seconds:g} s after it was granted (--startup-timeout)"
+
+
+def stall(has_moved: bool, step: int | None, seconds: float) -> str:
+    if not has_moved:
+        return f"the tasks live, but took no first step in {seconds:g} s (--startup-timeout)."
+    where = "" if step is None else f" at step {step:,}"
+    return f"the tasks live, but training has stood still{where} for {seconds:g} s (--stall-timeout)."
+
+
+def unsaved(managed_session: bool, seconds: float) -> str:
+    if managed_session:
+        return f"the chief saved no checkpoint within {seconds:g} s of the stop (--stop-timeout)"
+    return "no checkpoint was saved at the stop: only a job that trains under `self.session` can do that"
+
+
+def with_stacks(error: str, members: Sequence[Member]) -> str:
+    parts = [f"{member}:\n{textwrap.indent(member.heartbeat.stacks or 'gave no stack', '  ')}" for member in members]
+    if len(parts) > STACKS_SHOWN:
+        parts[STACKS_SHOWN:] = [f"The stacks of the other {len(parts) - STACKS_SHOWN} tasks are in their logs."]
+    return "\n".join([error, *parts])

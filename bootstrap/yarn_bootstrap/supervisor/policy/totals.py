@@ -1,0 +1,88 @@
+"""What a run has achieved, over all its tasks and their restarts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from yarn_bootstrap.protocol.messages import Heartbeat, Phase
+from yarn_bootstrap.supervisor import time_breakdown
+from yarn_bootstrap.supervisor.policy.membership import Member, Slot
+
+
+@dataclass
+class Restart:
+    task: str
+    cause: str
+    effect: str
+    at: float
+    waits_for: Slot | None  # None: any worker
+    after: int  # the last incarnation from before it
+    seconds: float | None = None  # until training went on
+
+
+@dataclass
+class Totals:
+    """Totals over all incarnations."""
+
+    step: int | None = None
+    rolled_back: bool = False  # the next step that is reported may be lower
+    last_step: int | None = None
+    loss: float | None = None
+    checkpoint: str = ""
+    export_dir: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)
+    gauges: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    restarts: list[Restart] = field(default_factory=list)
+    members: dict[Slot, Member] = field(default_factory=dict)  # the last holder of each slot
+    first_moved_at: float | None = None
+    last_moved_at: float = 0.0
+    _latest: dict[int, Heartbeat] = field(default_factory=dict)
+
+    def add(self, heartbeat: Heartbeat, now: float, steps: bool) -> bool:
+        """Take in a report of a wanted incarnation. Returns whether training moved on.
+
+        Without `steps`, this task cannot tell us that, and is back at work as soon as it runs.
+        """
+        before = self._latest.get(heartbeat.incarnation, Heartbeat())
+        self._latest[heartbeat.incarnation] = heartbeat
+        if heartbeat.step is not None and heartbeat.step != before.step:
+            self.step = heartbeat.step if self.rolled_back else max(self.step or 0, heartbeat.step)
+            self.rolled_back = False
+        if heartbeat.loss is not None and heartbeat.loss != before.loss:
+            self.loss = heartbeat.loss
+        self.last_step = heartbeat.last_step or self.last_step
+        self.checkpoint = heartbeat.checkpoint or self.checkpoint
+        self.export_dir = heartbeat.export_dir or self.export_dir
+        self.metrics |= {name: value for name, value in heartbeat.metrics.items() if before.metrics.get(name) != value}
+        self.gauges |= {name: value for name, value in heartbeat.gauges.items() if before.gauges.get(name) != value}
+        for text in heartbeat.notes:
+            self.note(text)
+        moved = heartbeat.progress_count > before.progress_count
+        if moved and self.first_moved_at is None:
+            self.first_moved_at = now
+        if moved:
+            self.last_moved_at = now
+        if moved or heartbeat.phase == Phase.DONE or (not steps and heartbeat.phase == Phase.RUNNING):
+            for restart in self.restarts:
+                concerned = restart.waits_for in (None, (heartbeat.role, heartbeat.index))
+                if restart.seconds is None and concerned and heartbeat.incarnation > restart.after:
+                    restart.seconds = round(now - restart.at, 2)
+        return moved
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def time_spent(self) -> dict[str, float]:
+        return time_breakdown.seconds(self._latest.values(), self.first_moved_at, self.last_moved_at)
+
+    def counters(self) -> dict[str, Any]:
+        seconds: dict[int, float] = {}
+        for heartbeat in self._latest.values():
+            seconds[heartbeat.index] = seconds.get(heartbeat.index, 0) + heartbeat.seconds
+        return {
+            "examples": sum(heartbeat.examples for heartbeat in self._latest.values()),
+            "skipped_records": sum(heartbeat.skipped for heartbeat in self._latest.values()),
+            "dropped_batches": sum(heartbeat.dropped for heartbeat in self._latest.values()),
+            "training_seconds": max(seconds.values(), default=0),
+        }

@@ -1,0 +1,107 @@
+"""A task's line to its agent and to the supervisor's desk."""
+
+import faulthandler
+import os
+import select
+import socket
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.ipc import receive, send, shorten
+from yarn_bootstrap.protocol.messages import DesiredState, Phase, RunInfo, TaskState
+from yarn_bootstrap.waiting import wait_for
+
+HEARTBEAT_SECONDS = 0.25
+
+
+def _resident_mib() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+class TaskContext:
+    """Change `state` freely: a thread sends it several times a second, and keeps `orders` current."""
+
+    def __init__(
+        self, ipc_socket: socket.socket, run_info: RunInfo, secret: str, role: str, index: int, host: str
+    ) -> None:
+        self.run_info, self.role, self.index, self.host = run_info, role, index, host
+        self.state = TaskState(phase=Phase.STARTING, pid=os.getpid())
+        self.desired = DesiredState()
+        self.cluster: dict[str, list[str]] | None = None
+        self.closed = False
+        self.crash_file: int | None = None  # where the agent looks for the stack of a crash
+        self._ipc, self._secret = ipc_socket, secret
+        self._coordinator: rpc.Client | None = None
+        self._lock = threading.Lock()
+        self._confirmed_at = time.monotonic()
+
+    def open(self) -> None:
+        threading.Thread(target=self._send_heartbeats, name="link", daemon=True).start()
+
+    def _send_heartbeats(self) -> None:
+        while not self.closed:
+            if select.select([self._ipc], [], [], HEARTBEAT_SECONDS)[0]:
+                message = receive(self._ipc)
+                if message is None:
+                    return
+                self.desired = DesiredState(**message)
+                self.state.incarnation = self.state.incarnation or self.desired.incarnation
+                self.cluster = self.cluster or self.desired.cluster
+            self.update(memory_mib=_resident_mib())
+
+    def update(self, **changes: Any) -> None:
+        """Change the state and send it at once."""
+        with self._lock:
+            vars(self.state).update(changes)
+            try:
+                send(self._ipc, self.state)
+            except (BrokenPipeError, ConnectionResetError):
+                self.closed = True  # the agent has gone, and whoever started it deals with this process
+
+    def await_peers(self, port: int, ckp_dir: str) -> dict[str, list[str]]:
+        """Publish this task's port, and return every task's address."""
+        if self.crash_file is not None:
+            faulthandler.enable(self.crash_file)  # again, because `tf.app.run` points it at stderr
+        self.update(phase=Phase.WAITING, port=port, ckp_dir=ckp_dir)
+        return wait_for("this task's peers", lambda: self.cluster, self.run_info.peers_timeout, every=0.02)
+
+    def note(self, text: str) -> None:
+        """Tell the user something that belongs in the run's result."""
+        self.update(notes=[*self.state.notes[-9:], shorten(text, 1000)])
+
+    def ask(self, method: str, *args: Any) -> Any:
+        """Call the desk. Raises Replaced if the supervisor has given this task up."""
+        if self._coordinator is None:  # not before: a job may fork at its start, which a gRPC channel does not survive
+            self._coordinator = rpc.Client(self.run_info.coordinator, "the run's supervisor", self._secret)
+        asked_at = time.monotonic()
+        seconds = 3 * self.run_info.heartbeat_timeout
+        answer = self._coordinator.call(method, self.state.incarnation, *args, seconds=seconds, wait_for_ready=True)
+        self._confirmed_at = asked_at
+        return answer
+
+    def check_lease(self) -> None:
+        """Make sure that this task still has its slot. It cannot have lost it sooner than a heartbeat's timeout."""
+        if time.monotonic() - self._confirmed_at > self.run_info.heartbeat_timeout / 4:
+            self.ask("confirm")
+
+
+_current: TaskContext | None = None
+
+
+def set_current(task: TaskContext | None) -> None:
+    global _current
+    _current = task
+
+
+def find_current() -> TaskContext | None:
+    return _current
+
+
+def current() -> TaskContext:
+    if _current is None:
+        raise JobError("this helper works only inside a job: call it from `worker_do`")
+    return _current

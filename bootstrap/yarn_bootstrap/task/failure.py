@@ -1,0 +1,78 @@
+"""Turns an exception inside a task into a report: whose fault it was, and what to show."""
+
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from yarn_bootstrap.errors import BootstrapError, ClusterError, Replaced, StorageUnavailable, UsageError
+from yarn_bootstrap.protocol.ipc import shorten
+from yarn_bootstrap.protocol.messages import Fault, Phase
+from yarn_bootstrap.task.context import TaskContext
+
+_PLUMBING = (str(Path(__file__).parents[1]) + os.sep, "<frozen ")
+
+
+def _tensorflow_error(error: BaseException) -> str:
+    """The name of a TensorFlow error's class, or "". By name, so that this module need not import TensorFlow."""
+    return type(error).__name__ if any(kind.__name__ == "OpError" for kind in type(error).__mro__) else ""
+
+
+def classify(error: BaseException) -> Fault:
+    name = _tensorflow_error(error)
+    if isinstance(error, StorageUnavailable) or (name == "DeadlineExceededError" and "hdfs://" in str(error)):
+        return Fault.STORAGE
+    if isinstance(error, ClusterError) or name in ("UnavailableError", "AbortedError"):
+        return Fault.PEER
+    bad_flag = isinstance(error, SystemExit) and type(error.__context__).__module__.startswith("absl.flags")
+    return Fault.USAGE if isinstance(error, UsageError) or bad_flag else Fault.ERROR
+
+
+def _without_stacks(text: str) -> list[str]:
+    """The text of a TensorFlow error buries the cause under TensorFlow's own stacks."""
+    text = text.partition("Original stack trace for")[0].partition("Additional GRPC error")[0]
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def last_line(error: Any) -> str:
+    """The cause in a TensorFlow error."""
+    return [line for line in _without_stacks(error.message) if "[[" not in line][-1].strip()[:500]
+
+
+def describe(error: BaseException) -> str:
+    """Errors that we explain, and those that merely follow a loss, need no traceback."""
+    if isinstance(error, BootstrapError):
+        return str(error)
+    if isinstance(error, SystemExit):
+        reason = f": {error.__context__}" if error.__context__ else ""
+        return f"it called sys.exit({error.code!r}){reason}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PLUMBING)]
+    if name := _tensorflow_error(error):
+        lines = [line for line in _without_stacks(str(error)) if not line.lstrip().startswith("File ")]
+        headline = f"{name}: {shorten(chr(10).join(lines), 2000)}"
+        if classify(error) == Fault.PEER:
+            return f"it lost touch with a peer ({headline})"
+        frames = [frame for frame in frames if f"{os.sep}tensorflow{os.sep}" not in frame.filename]
+        return f"{headline}\nTraceback (most recent call last):\n{''.join(traceback.format_list(frames))}".rstrip()
+    whole = traceback.TracebackException.from_exception(error)
+    whole.stack = traceback.StackSummary.from_list(frames) if frames else whole.stack
+    headline = shorten(f"{type(error).__name__}: {error}", 500)
+    return f"{headline}\n{''.join(whole.format())}".rstrip()
+
+
+def report(task: TaskContext, error: BaseException) -> None:
+    """Tell the supervisor, unless an earlier failure of this task was told."""
+    if task.state.phase != Phase.FAILED:
+        message = shorten(describe(error))
+        task.update(phase=Phase.FAILED, fault=classify(error), message=message, failed_at=time.time())
+
+
+def halt(task: TaskContext, error: BaseException) -> NoReturn:
+    """Report, and wait to be ended. Unwinding is no option: a session whose ps is dead hangs when it is closed."""
+    report(task, error)
+    sys.stdout.flush()
+    if not isinstance(error, Replaced):
+        time.sleep(3 * task.run_info.heartbeat_timeout)
+    os._exit(ClusterError.exit_code)

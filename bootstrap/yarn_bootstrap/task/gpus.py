@@ -1,0 +1,69 @@
+"""Chooses the GPUs that a task sees. It must run before TensorFlow first looks for any."""
+
+import errno
+import os
+import shutil
+import socket
+import subprocess
+from collections.abc import Callable
+
+from yarn_bootstrap.errors import ClusterError
+from yarn_bootstrap.protocol.messages import PS, WORKER
+
+VARIABLE = "YARN_BOOTSTRAP_GPUS"  # how many each worker asked for
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+LISTING_SECONDS = 60
+
+_held: list[socket.socket] = []
+
+
+def choose(role: str, who: str, note: Callable[[str], None]) -> None:
+    wanted = int(os.environ.get(VARIABLE) or 0)
+    if role == PS or (wanted and role != WORKER):
+        os.environ[VISIBLE] = ""
+        return
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or the first task takes all of a GPU's memory
+    if not wanted:
+        return
+    devices = _devices()
+    chosen: list[str] = []
+    for device in devices:
+        if len(chosen) < wanted and _claim(device):
+            chosen.append(device)
+    if not devices:
+        note(f"{who} asked for a GPU, but finds none ({VISIBLE}, nvidia-smi), so it trains on the CPU")
+    elif len(chosen) < wanted:
+        note(f"{who} shares GPUs with other workers, or has fewer than {wanted}: it can use only {len(devices)}")
+        taken = [device for device in devices if device not in chosen]
+        turn = os.getpid() % max(1, len(taken))  # so that those who share do not all take the first
+        chosen += (taken[turn:] + taken[:turn])[: wanted - len(chosen)]
+    if chosen:
+        os.environ[VISIBLE] = ",".join(chosen)
+
+
+def _devices() -> list[str]:
+    """Where YARN isolates GPUs, nvidia-smi lists only those that it granted."""
+    if VISIBLE in os.environ:
+        return [device.strip() for device in os.environ[VISIBLE].split(",") if device.strip() not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(command, capture_output=True, text=True, timeout=LISTING_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise ClusterError(f"gave up after {LISTING_SECONDS} s of waiting for nvidia-smi") from None
+    return [word for word in listed.stdout.split() if word.startswith("GPU-")]
+
+
+def _claim(device: str) -> bool:
+    """An abstract socket's name is a lock for the whole host, which goes with its process."""
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(f"\0yarn-bootstrap-gpu-{device}")
+    except OSError as error:
+        lock.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    _held.append(lock)
+    return True

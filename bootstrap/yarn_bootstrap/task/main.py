@@ -1,0 +1,103 @@
+"""The zygote's program: import TensorFlow, and run the job as `__main__` in each fork."""
+
+import atexit
+import faulthandler
+import gc
+import os
+import runpy
+import socket
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.ipc import DUMP_SIGNAL
+from yarn_bootstrap.protocol.messages import Phase, RunInfo
+from yarn_bootstrap.task import context, failure, fork_server, gpus, request_ids, tf_logging
+from yarn_bootstrap.task.port_guard import PortGuard
+
+
+def _preload() -> None:
+    tf_logging.hush()
+    rpc.bypass_proxies()
+    import pyarrow.fs  # noqa: F401
+    import tensorflow.compat.v1  # noqa: F401
+
+    from yarn_bootstrap.storage import plugin
+
+    plugin.register()
+    request_ids.make_unique()
+
+
+def _run_job(run_info: RunInfo, args: list[str]) -> None:
+    import numpy
+
+    numpy.random.seed()  # or every fork would draw the same numbers
+    sys.argv = [run_info.job, *args]
+    try:
+        if run_info.job.endswith(".py"):
+            # YARN makes each file a link into a folder of its own, so its siblings may be beside the link.
+            sys.path[:0] = [str(Path(run_info.job).resolve().parent), str(Path(run_info.job).absolute().parent)]
+            runpy.run_path(run_info.job, run_name="__main__")
+        else:
+            runpy.run_module(run_info.job, run_name="__main__", alter_sys=True)
+    except SystemExit as exit_:
+        if exit_.code not in (None, 0):
+            raise
+
+
+def _shut_down() -> None:
+    """What the interpreter would do at its exit."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+
+
+def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
+    line, dump, out, err = files
+    os.dup2(out, 1)
+    os.dup2(err, 2)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable(dump)
+    faulthandler.register(DUMP_SIGNAL, dump)
+    run_info = RunInfo(**request["run_info"])
+    task = context.TaskContext(socket.socket(fileno=line), run_info, request["secret"], *request["slot"])
+    task.update(incarnation=request["incarnation"])
+    task.crash_file = dump
+    task.open()
+    context.set_current(task)
+    try:
+        _preload()  # a no-op, unless it failed in the zygote
+        from yarn_bootstrap.task import plain
+
+        gpus.choose(task.role, f"{task.role} {task.index} on {task.host}", task.note)
+        if os.environ.get(gpus.VARIABLE) and not sys.modules["tensorflow"].test.is_built_with_cuda():
+            task.note("--gpus has no effect: this environment's TensorFlow is built for the CPU. Install `.[gpu]`.")
+        if run_info.plain:
+            with PortGuard(task) as guard:
+                _run_job(run_info, plain.take_place(task, guard))
+                _shut_down()
+                plain.serve_on(task)
+        _run_job(run_info, run_info.args)
+        if task.state.phase == Phase.STARTING:
+            raise JobError(
+                f"{run_info.job} ended without starting a job. End it like `MyJob().start()`, or use --plain."
+            )
+        _shut_down()
+    except BaseException as error:  # noqa: BLE001 (it is reported)
+        if run_info.on_cluster:
+            traceback.print_exc()
+        failure.halt(task, error)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    try:
+        _preload()
+    except Exception:  # noqa: BLE001 (each task meets it again, and reports it)
+        traceback.print_exc()
+    gc.freeze()  # or the collector would walk, and so copy, all of TensorFlow in every fork
+    fork_server.serve(socket.socket(fileno=int(sys.argv[1])), _run_task)

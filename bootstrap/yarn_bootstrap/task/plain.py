@@ -1,0 +1,40 @@
+"""Prepares a task for a script that starts its own server, and has never heard of this package."""
+
+import json
+import os
+import re
+import time
+from typing import NoReturn
+
+from yarn_bootstrap.protocol.job_args import path_flag
+from yarn_bootstrap.protocol.messages import PS, WORKER, Phase
+from yarn_bootstrap.task import tf_patches
+from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.task.port_guard import PortGuard
+
+
+def take_place(task: TaskContext, guard: PortGuard) -> list[str]:
+    """Wait for the peers, set the variables, and return the script's arguments."""
+    run_info = task.run_info
+    ckp_dir = path_flag(run_info.args, "ckp_dir", run_info.on_cluster) or run_info.ckp_dir
+    cluster, role, index = guard.await_peers(ckp_dir), task.role, task.index
+    if run_info.chief:
+        cluster = cluster | {"chief": cluster[WORKER][:1], WORKER: cluster[WORKER][1:]}
+        if role == WORKER:
+            role, index = (WORKER, index - 1) if index else ("chief", 0)
+    values = {"job_name": role, "task_index": str(index)}
+    values |= {f"{each}_hosts": ",".join(cluster[each]) for each in (PS, WORKER)}
+    os.environ.update({name.upper(): value for name, value in values.items()})
+    jobs = {name: addresses for name, addresses in cluster.items() if addresses}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": jobs, "task": {"type": role, "index": index}})
+    values["ckp_dir"] = ckp_dir
+    tf_patches.install(task, None, lambda: None)
+    task.update(phase=Phase.RUNNING)
+    return [re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), arg) for arg in run_info.args]
+
+
+def serve_on(task: TaskContext) -> NoReturn:
+    """The script is over, but its server stays until the run ends: a peer's new session would wait for it for ever."""
+    task.update(phase=Phase.DONE)
+    while True:
+        time.sleep(3600)

@@ -1,0 +1,111 @@
+"""The hook that the chief trains under, beside Steps."""
+
+import math
+import threading
+import time
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.task import failure
+from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training import evaluator, gates
+from yarn_bootstrap.training.checkpoints import Checkpoints
+from yarn_bootstrap.training.evaluation import Evaluation
+from yarn_bootstrap.training.export import Export
+from yarn_bootstrap.training.finite_check import FiniteCheck
+from yarn_bootstrap.training.input import stream
+from yarn_bootstrap.training.step_hook import StepHook
+from yarn_bootstrap.training.warm_start import WarmStart
+from yarn_bootstrap.waiting import wait_for
+
+# A lost ps costs the work since the last checkpoint, so by default they come as often as is cheap.
+LEAST_PAUSE_SECONDS, PAUSE_PER_SAVE = 10.0, 10
+SUPERVISED = math.inf  # the deadline of a wait for other workers is the supervisor's, which reports every task's stack
+
+
+class ChiefHook(tf.train.SessionRunHook):
+    """The chief's part: set the variables, save them from a thread of its own, and evaluate and export at the end."""
+
+    def __init__(
+        self,
+        task: TaskContext,
+        steps: StepHook,
+        saver: tf.train.Saver,
+        evaluation: Evaluation | None,
+        export: Export | None,
+    ) -> None:
+        self._task, self._steps, self._evaluation, self._export = task, steps, evaluation, export
+        self._saver = saver
+        self._initialise = tf.group(tf.global_variables_initializer())
+        keep = setting("keep_checkpoints")
+        self._checkpoints = Checkpoints(FLAGS.ckp_dir, saver, keep, lambda: task.ask("confirm"), task.note)
+        self._warm_start, self._finite_check = WarmStart(task), FiniteCheck()
+        self.stop_saving = threading.Event()
+
+    def set_variables(self, _: tf.train.Scaffold, session: tf.Session) -> None:
+        if self._task.ask("has_begun"):
+            return  # we replace a lost chief, and the ps holds newer variables than any checkpoint
+        restored = self._checkpoints.restore(session)
+        if not restored:
+            session.run(self._initialise)
+            self._warm_start.load(session)
+        prefix, position = restored or ("", {})
+        no_data_left = self._task.ask("begin", position, setting("reset_data_position"))
+        step = self._steps.read(session)
+        if restored and (no_data_left or self._steps.reached_last()):
+            flag = "--epochs" if no_data_left else "--train_steps"
+            self._task.note(f"nothing is left to train: {prefix} has reached {flag} already. Raise it to go on.")
+        elif restored:
+            self._task.note(f"resumed from {prefix} at step {step:,}")
+
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        self._finite_check.excuse(session)
+        self._saving = threading.Thread(target=self._keep_saving, args=(session,), name="checkpoints", daemon=True)
+        self._saving.start()
+
+    def _keep_saving(self, session: tf.Session) -> None:
+        try:
+            pause = LEAST_PAUSE_SECONDS
+            while not self.stop_saving.wait(setting("checkpoint_secs") or pause):
+                began = time.monotonic()
+                with session.graph.as_default():  # a new thread may be in eager mode
+                    self._save(session, last=False)
+                pause = max(LEAST_PAUSE_SECONDS, PAUSE_PER_SAVE * (time.monotonic() - began))
+        except Exception as error:  # noqa: BLE001 (it is reported)
+            # Otherwise the job's own error has closed the session.
+            if not self.stop_saving.is_set() or self._task.ask("is_closed"):
+                failure.halt(self._task, error)
+
+    def _save(self, session: tf.Session, last: bool) -> None:
+        position = self._task.ask("position")
+        step = int(session.run(self._steps.variable))
+        final = last and not self._steps.interrupted
+        prefix = self._checkpoints.save(session, step, position, final, lambda: self._finite_check.check(session))
+        self._task.state.checkpoint = prefix
+        self._task.ask("saved", prefix, last)
+
+    def end(self, session: tf.Session) -> None:
+        wait_for("the other workers to finish", lambda: self._task.ask("close"), SUPERVISED)
+        self._task.state.busy = True
+        began = time.monotonic()
+        self.stop_saving.set()
+        self._saving.join()  # bounded by the storage layer's deadlines
+        self._steps.read(session)
+        self._save(session, last=True)
+        self._task.update(checkpoint_seconds=time.monotonic() - began)
+        if not self._steps.interrupted:
+            self._deliver(session, self._task.state.checkpoint)
+
+    def _deliver(self, session: tf.Session, prefix: str) -> None:
+        """With early stopping, the model that is measured and exported is the best one."""
+        wait_for("the evaluator to finish", lambda: self._task.ask("is_evaluated"), SUPERVISED)
+        if setting("early_stop") and (best := evaluator.best_checkpoints(self._task, self._saver).restore(session)):
+            prefix = best[0]
+            self._task.note(f"the result is that of the best checkpoint, {prefix}")
+        if self._evaluation:
+            self._task.update(metrics=self._task.state.metrics | self._evaluation.run(session))
+        gates.check(gates.parse(setting("require")), self._task.state.metrics)
+        if self._export and (export_dir := setting("export_dir")):
+            features = stream.FEEDS[0].features if stream.FEEDS else {}
+            self._task.update(export_dir=self._export.write(session, prefix, export_dir, features))

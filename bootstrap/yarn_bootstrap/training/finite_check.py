@@ -1,0 +1,35 @@
+"""Keeps weights that are no longer finite out of the checkpoints. The loss shows them only a step later, if at all."""
+
+import math
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.errors import JobError
+
+ADVICE = "Try a lower --learning_rate, and look for bad values in the data."
+
+
+class FiniteCheck:
+    """Make it before the graph is finalized. Each weight is looked at on its own ps."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tf.Tensor] = {}  # unlike `is_finite`, a sum needs no second table in memory
+        self._excused: set[str] = set()
+        for weight in tf.trainable_variables():
+            if weight.dtype.is_floating:
+                with tf.device(weight.device), tf.control_dependencies(None):
+                    values = weight if weight.dtype.size >= 4 else tf.cast(weight, tf.float32)  # or it may overflow
+                    self._totals[weight.op.name] = tf.reduce_sum(values)
+
+    def excuse(self, session: tf.Session) -> None:
+        """A weight that starts out with an infinity, as a mask may, is meant to have it. A NaN is never meant."""
+        self._excused = {name for name, total in session.run(self._totals).items() if math.isinf(total)}
+
+    def check(self, session: tf.Session) -> None:
+        totals = session.run(self._totals)
+        broken = [
+            n for n, total in totals.items() if math.isnan(total) or (math.isinf(total) and n not in self._excused)
+        ]
+        if broken:
+            more = f" and {len(broken) - 1:,} more variables" if broken[1:] else ""
+            raise JobError(f"values in {broken[0]}{more} are not finite, so no checkpoint was saved. {ADVICE}")

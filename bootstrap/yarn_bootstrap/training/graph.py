@@ -1,0 +1,34 @@
+"""Walks a TensorFlow graph."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+from tensorflow import Variable
+
+
+def leaves(fetches: Any) -> Iterator[Any]:
+    """Unlike `tf.nest.flatten` this takes the dict of a MonitoredSession, whose keys cannot be sorted."""
+    if type(fetches) in (dict, list, tuple):
+        for each in fetches.values() if isinstance(fetches, dict) else fetches:
+            yield from leaves(each)
+    else:
+        yield fetches
+
+
+def ops_behind(graph: tf.Graph, fetches: Any, fed: Iterable[Any] = ()) -> set[tf.Operation]:
+    """The ops that a run executes."""
+    given = {tensor.name for tensor in _elements(graph, list(fed))}
+    ahead = [getattr(each, "op", each) for each in _elements(graph, fetches) if each.name not in given]
+    seen = set()
+    while ahead:
+        if (op := ahead.pop()) not in seen:
+            seen.add(op)
+            ahead += [*(tensor.op for tensor in op.inputs if tensor.name not in given), *op.control_inputs]
+    return seen
+
+
+def _elements(graph: tf.Graph, fetches: Any) -> Iterator[Any]:
+    for leaf in leaves(fetches):
+        for each in [leaf] if isinstance(leaf, Variable) else tf.nest.flatten(leaf, expand_composites=True):
+            yield graph.as_graph_element(each)

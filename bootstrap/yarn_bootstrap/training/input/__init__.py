@@ -1,0 +1,1 @@
+"""From the run's splits to one worker's batches."""

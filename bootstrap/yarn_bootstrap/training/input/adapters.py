@@ -1,0 +1,91 @@
+"""The three ways in which a feed reaches a model: a queue, tf.data, and NumPy."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.data.features import BYTES, Feature
+from yarn_bootstrap.data.padding import pad, with_lengths
+from yarn_bootstrap.task import context, failure
+from yarn_bootstrap.training.input.shuffle_buffer import Columns
+from yarn_bootstrap.training.input.stream import BatchStream
+
+READ_OP = "next_batch"
+
+
+class Queued(NamedTuple):
+    """The tensors that `shuffle_batch` made, and a way to get their next values without running them.
+
+    The class is also the key of their collection. TensorFlow would try to save one that has a string for its key.
+    """
+
+    tensors: dict[str, tf.Tensor]
+    take: Callable[[], Columns | None]
+
+
+def numpy_batches(stream: BatchStream, features: Mapping[str, Feature]) -> Iterator[Columns]:
+    while (batch := _next_batch(stream, features)) is not None:
+        yield batch
+
+
+def _next_batch(stream: BatchStream, features: Mapping[str, Feature]) -> Columns | None:
+    stream.commit()
+    try:
+        columns = stream.take()
+    except Exception as error:  # reported as it is, before TensorFlow wraps it, and even if the job should swallow it
+        failure.report(context.current(), error)
+        raise
+    if columns is None:
+        return None
+    stream.use()
+    return pad(columns, features)
+
+
+def _dtype(feature: Feature) -> tf.DType:
+    return tf.string if feature.dtype == BYTES else tf.as_dtype(feature.dtype)
+
+
+def tf_dataset(stream: BatchStream, features: Mapping[str, Feature]) -> tf.data.Dataset:
+    signature = {name: tf.TensorSpec([None, *f.shape], _dtype(f)) for name, f in with_lengths(features).items()}
+    dataset = tf.data.Dataset.from_generator(lambda: numpy_batches(stream, features), output_signature=signature)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # a batch counts as trained on when the next is asked for
+    options.autotune.enabled = False  # with it, closing a distributed session takes many seconds
+    return dataset.with_options(options)
+
+
+def shuffle_batch(stream: BatchStream, features: Mapping[str, Feature], seed: int) -> dict[str, tf.Tensor]:
+    """Batches through `tf.train.shuffle_batch`, whose queue holds one batch and keeps nothing back.
+
+    An open queue never gives up its last `min_after_dequeue` records, and a closed one cannot take a lost worker's
+    splits. So the wide shuffle is the window's, and each step tells the queue how many records to give. The step also
+    fills the queue: the feed reads ahead already, and a queue runner would cost a second `session.run` for each batch.
+    """
+    outputs = with_lengths(features)
+
+    def next_arrays() -> list[np.ndarray]:
+        if (batch := _next_batch(stream, features)) is None:
+            raise StopIteration  # which TensorFlow turns into OutOfRangeError, the usual end of input
+        return [np.arange(stream.rows_in_use, dtype=np.int32), *(batch[name] for name in outputs)]
+
+    with tf.name_scope("input"), tf.device("/device:CPU:0"):
+        rows, *arrays = tf.py_func(next_arrays, [], [tf.int32, *map(_dtype, outputs.values())], name=READ_OP)
+        rows.set_shape([None])
+        batch = dict(zip(outputs, arrays, strict=True))
+        for name, tensor in batch.items():
+            tensor.set_shape([None, *outputs[name].shape])
+        # A queue needs fixed shapes. What varies in length goes around it, and is put in its order afterwards.
+        fixed = [name for name, feature in outputs.items() if not feature.variable]
+        summaries = tf.get_collection(tf.GraphKeys.SUMMARIES)
+        queued = [rows, *(batch[name] for name in fixed)]
+        shuffled = tf.train.shuffle_batch(queued, tf.size(rows), stream.batch_size, 0, seed=seed, enqueue_many=True)
+        tf.get_collection_ref(tf.GraphKeys.SUMMARIES)[:] = summaries  # how full this queue is tells nothing
+        order, *tensors = shuffled if isinstance(shuffled, list) else [shuffled]
+        batch = {name: tf.gather(tensor, order) for name, tensor in batch.items() if name not in fixed}
+        batch |= zip(fixed, tensors, strict=True)
+        with tf.control_dependencies(tf.get_collection_ref(tf.GraphKeys.QUEUE_RUNNERS).pop().enqueue_ops):
+            batch = {name: tf.identity(batch[name]) for name in outputs}
+    tf.add_to_collection(Queued, Queued(batch, lambda: _next_batch(stream, features)))
+    return dict(batch)

@@ -1,0 +1,170 @@
+"""Data as a job sees it: opened once for the whole run, and shared between its workers."""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.data import mnist, padding
+from yarn_bootstrap.data.blocks import ReadOptions
+from yarn_bootstrap.data.features import Feature
+from yarn_bootstrap.data.files import sizes_of
+from yarn_bootstrap.data.reader import Chunk, Reader
+from yarn_bootstrap.data.splits import Plan, make_plan
+from yarn_bootstrap.data.tables.directory import find_parts
+from yarn_bootstrap.data.tables.partitions import Selection
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.job_flags import FLAGS, refuse, setting
+from yarn_bootstrap.protocol.messages import INPUTS_PREFIX
+from yarn_bootstrap.storage.uris import split_list
+from yarn_bootstrap.task import context
+from yarn_bootstrap.training.input import adapters
+from yarn_bootstrap.training.input.shuffle_buffer import Columns, buffer_bytes, concatenate, size_of
+from yarn_bootstrap.training.input.stream import FEEDS, BatchStream
+
+CACHED_BYTES = 64 << 20  # data up to this size stays in memory between epochs
+
+Paths = str | Sequence[str]
+
+
+class Dataset:
+    """Files of records. A batch is a dict of `features`.
+
+    `shuffle_batch`, `tf_dataset` and `batches` each share the data between the workers, so every worker must make the
+    same calls in the same order. Together they see each record `epochs` times, or without end. `epochs` and `seed`
+    default to the training flags. A batch counts as trained on once the job asks for the next.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self.features: dict[str, Feature] = reader.features
+        self._reader = reader
+        self._cache: dict[int, list[Chunk]] = {}
+        self._room = CACHED_BYTES if reader.plan.size <= CACHED_BYTES else 0
+
+    def shuffle_batch(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> dict[str, Any]:
+        """Tensors from a queue. Each run that needs them takes the next batch."""
+        return adapters.shuffle_batch(self._stream(batch_size, epochs, seed), self.features, setting("seed", seed))
+
+    def tf_dataset(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> tf.data.Dataset:
+        """Shuffled batches, read ahead. Add no `prefetch`, or a stop may count batches that no step has seen."""
+        return adapters.tf_dataset(self._stream(batch_size, epochs, seed), self.features)
+
+    def batches(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> Iterator[Columns]:
+        """Shuffled NumPy arrays, for `feed_dict`."""
+        return adapters.numpy_batches(self._stream(batch_size, epochs, seed), self.features)
+
+    def scan(self, batch_size: int) -> Iterator[Columns]:
+        """Every record once, in order, as NumPy arrays, for this task alone."""
+        _check_count("batch_size", batch_size)
+        pieces: list[Columns] = []
+        rows = 0
+        for split in range(len(self._reader.plan.splits)):
+            for chunk in self._read(split, 0):
+                context.current().state.skipped += chunk.skipped
+                pieces, rows = [*pieces, chunk.columns], rows + chunk.rows
+                while rows >= batch_size:
+                    whole = concatenate(pieces)
+                    yield padding.pad({name: column[:batch_size] for name, column in whole.items()}, self.features)
+                    pieces, rows = [{name: column[batch_size:] for name, column in whole.items()}], rows - batch_size
+        if rows:
+            yield padding.pad(concatenate(pieces), self.features)
+
+    def _stream(self, batch_size: int, epochs: int | None, seed: int | None) -> BatchStream:
+        task, plan = context.current(), self._reader.plan
+        epochs, seed = setting("epochs", epochs), setting("seed", seed)
+        _check_count("batch_size", batch_size)
+        _check_count("epochs", 1 if epochs is None else epochs)
+        self._room *= epochs != 1
+        task.ask("declare_input", len(FEEDS), plan.fingerprint, len(plan.splits), epochs, seed)
+        FEEDS.append(BatchStream(task, len(FEEDS), self._read, batch_size, seed, buffer_bytes(len(plan.splits))))
+        FEEDS[-1].features = self.features
+        return FEEDS[-1]
+
+    def _read(self, split: int, start: int) -> Iterator[Chunk]:
+        if start == 0 and split in self._cache:
+            yield from self._cache[split]
+            return
+        kept: list[Chunk] = []
+        for chunk in self._reader.read(split, start):
+            if start == 0 and self._room > 0:
+                self._room -= size_of(chunk.columns)
+                kept.append(chunk)
+            yield chunk
+        if start == 0 and self._room > 0:
+            self._cache[split] = kept
+
+
+def _check_count(name: str, value: int) -> None:
+    if value < 1:
+        raise UsageError(f"{name} must be 1 or more, not {value}")
+
+
+def open_data(
+    path: Paths | None = None,
+    features: Mapping[str, Feature] | None = None,
+    *,
+    eval_data: Paths | None = None,
+    skip_bad_records: bool | None = None,
+    options: ReadOptions | None = None,
+    where: str | Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    require_success: bool | None = None,
+) -> tuple[Dataset, Dataset | None]:
+    """The training data under `path` (by default `--data_dir`), and the test data if there is any.
+
+    Without `features`, they are inferred from the first records. The keywords default to the training flags; an empty
+    list for `where` or `columns` takes everything.
+    """
+    if path is None and FLAGS.data_dir is None:
+        raise UsageError("this job needs --data_dir")
+    train, test = _plans(FLAGS.data_dir if path is None else path, eval_data, where, require_success)
+    how = {"skip_bad": setting("skip_bad_records", skip_bad_records), "options": options}
+    columns = setting("columns", columns)
+    reader = Reader(train, features, columns=columns, **how)
+    # A partition column that tells the parts apart may be absent from a test set that lives elsewhere.
+    wanted = {
+        n: f for n, f in reader.features.items() if features or n not in reader.partition_columns or _has(test, n)
+    }
+    return Dataset(reader), Dataset(
+        Reader(test, wanted, columns=columns if features else None, **how)
+    ) if test else None
+
+
+def _has(plan: Plan | None, partition: str) -> bool:
+    return plan is not None and any(partition in dict(file.partition) for file in plan.files)
+
+
+def open_mnist(path: Paths | None = None, *, options: ReadOptions | None = None) -> tuple[Dataset, Dataset | None]:
+    """Like `open_data`, for MNIST in any usual form, as `image_raw` (784 of uint8) and `label`.
+
+    A `path` of None is the sample of 5,000 digits that comes with this package.
+    """
+    refuse("it finds MNIST's image and label by itself", "columns")
+    train, test = _plans(mnist.SAMPLE if path is None else path)
+    skip_bad = setting("skip_bad_records")
+    first = Dataset(mnist.MnistReader(train, skip_bad=skip_bad, options=options))
+    return first, Dataset(mnist.MnistReader(test, skip_bad=skip_bad, options=options)) if test else None
+
+
+def _plans(
+    path: Paths, eval_data: Paths | None = None, where: Paths | None = None, require_success: bool | None = None
+) -> tuple[Plan, Plan | None]:
+    """The first worker to list the files fixes them for all, and for the rest of the run."""
+    task = context.current()
+
+    def qualified(paths: Paths) -> list[str]:
+        return [storage.qualify(each, task.run_info.on_cluster) for each in split_list(paths)]
+
+    eval_data = setting("eval_data", eval_data)
+    train_paths, test_paths = qualified(path), None if eval_data is None else qualified(eval_data)
+    selection = Selection.parse(setting("where", where), setting("require_success", require_success))
+    key = repr((train_paths, test_paths)) + selection.where
+    if not (agreed := task.ask("agree_on_files", key, None)):
+        parts = find_parts(train_paths, test_paths, selection)
+        task.ask("agree_on_files", INPUTS_PREFIX + key, sizes_of([*parts.train, *parts.test]))
+        offer = [base64.b64encode(make_plan(files).to_bytes()).decode() for files in (parts.train, parts.test) if files]
+        agreed = task.ask("agree_on_files", key, offer)
+    train, *test = (Plan.from_bytes(base64.b64decode(text)) for text in agreed)
+    return train, test[0] if test else None

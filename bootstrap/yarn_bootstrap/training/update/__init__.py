@@ -1,0 +1,1 @@
+"""How a worker's gradients reach the variables: one rule for each value of `--update`."""

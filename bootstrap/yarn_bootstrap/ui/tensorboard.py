@@ -1,0 +1,100 @@
+"""TensorBoard, on a local copy of a run's event files. It then needs neither TensorFlow nor a way to read HDFS."""
+
+import importlib.util
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.rundir import history, logs, record
+from yarn_bootstrap.storage import documents, files
+
+REFRESH_SECONDS = 3
+ABANDONED_SECONDS = 30  # our writers keep a file open for a moment only
+
+
+def require() -> None:
+    if not importlib.util.find_spec("tensorboard"):
+        raise UsageError(f"{sys.executable} has no TensorBoard. Install it with: pip install tensorboard")
+
+
+def hide_tensorflow() -> None:
+    """For the whole process, before TensorBoard is imported. That then does without, and starts sooner."""
+    sys.modules["tensorflow"] = None  # type: ignore[assignment]
+
+
+def serve(folder: Path, port: int | None) -> str:
+    """Start it on loopback, and return its address. With no `port` it takes 6006, or the next that is free."""
+    from tensorboard import default, program
+
+    for name in ("tensorboard", "werkzeug"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    is_proxied = "SKEIN_APPMASTER_ADDRESS" in os.environ
+    board = program.TensorBoard([each for each in default.get_plugins() if not (is_proxied and _sends_json(each))])
+    board.configure(logdir=str(folder), host="127.0.0.1", port=port, reload_interval=REFRESH_SECONDS, load_fast="false")
+    try:
+        return str(board.launch())
+    except program.TensorBoardServerException as error:
+        raise UsageError(f"{error.msg}. Give another --port.") from error
+
+
+def _sends_json(plugin: Any) -> bool:
+    """YARN's proxy fails on a query that holds JSON. The older dashboards show the same with plain queries."""
+    return any(name in plugin.__module__ for name in ("metrics_plugin", "hparams_plugin"))
+
+
+class Mirror:
+    """Copies what is new in the event files under `logdir`, and makes more of the histories in `ckp_dir`."""
+
+    def __init__(self, ckp_dir: str, logdir: str, copy: Path) -> None:
+        self._ckp_dir, self._logdir, self._copy = ckp_dir, logdir, copy
+        self._short_since: dict[storage.Entry, float] = {}
+        self._charted: dict[str, tuple[storage.Entry, float, Any]] = {}
+
+    def refresh(self) -> None:
+        for entry in _listed(self._logdir):
+            if "tfevents" in storage.name(entry.uri) and not entry.is_dir:
+                self._copy_news(entry)
+        for entry in _listed(storage.join(self._ckp_dir, record.FOLDER)):
+            if storage.name(entry.uri) == history.FILE:
+                self._chart(entry)
+
+    def _copy_news(self, entry: storage.Entry) -> None:
+        path = self._copy / "summaries" / entry.uri.removeprefix(self._logdir).lstrip("/")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as copy:
+            if copy.tell() >= entry.size:
+                return
+            with storage.open_input(entry.uri) as file:
+                readable = file.size()
+                file.seek(min(copy.tell(), readable))
+                while piece := file.read(4 << 20):
+                    copy.write(piece)
+        if readable < entry.size:  # its writer was killed while it had the file open, which hides the last block
+            since = self._short_since.setdefault(entry, time.monotonic())
+            if min(since - time.monotonic(), entry.mtime - time.time()) < -ABANDONED_SECONDS:
+                files.release(entry.uri)
+
+    def _chart(self, entry: storage.Entry) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        name = storage.name(storage.parent(entry.uri)).removesuffix(logs.folder_of(""))
+        seen, until, writer = self._charted.get(name) or (None, 0.0, EventFileWriter(str(self._copy / f"run-{name}")))
+        if entry != seen:
+            for point in documents.read(entry.uri, history.VERSION)["points"]:
+                if point["time"] > until:
+                    event, until = Event(wall_time=point["time"], step=point["step"]), point["time"]
+                    for tag, value in point["values"].items():
+                        event.summary.value.add(tag=tag, simple_value=value)
+                    writer.add_event(event)
+            writer.flush()
+        self._charted[name] = entry, until, writer
+
+
+def _listed(folder: str) -> list[storage.Entry]:
+    return storage.listdir(folder, recursive=True) if storage.stat(folder) else []
