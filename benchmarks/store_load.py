@@ -19,7 +19,7 @@ from support.runs import until
 from support.yarn import idle_application
 from yarn_bootstrap.agent import loop
 from yarn_bootstrap.protocol import messages
-from yarn_bootstrap.protocol.config import Limits, Request
+from yarn_bootstrap.protocol.config import RunConfig, RunInfo
 from yarn_bootstrap.protocol.messages import Container, DesiredState, Heartbeat, Phase, TaskState
 from yarn_bootstrap.protocol.skein_app import SkeinStore
 from yarn_bootstrap.protocol.store import claim_slot
@@ -75,17 +75,21 @@ def measure(tasks: int) -> collections.Counter[str]:
         members = [
             Heartbeat(role=c.role, index=claim_slot(store, c.role, c.id), host="node.example") for c in containers
         ]
-        request = Request("job", workers=tasks - 1, limits=Limits(heartbeat_timeout=120))
-        granted: Any = Granted(containers)
-        supervisor = Supervisor(
-            request.run_info("run", folder, False, ""), "", request.policy(), store, granted, Coordinator()
+        info = RunInfo(
+            "run",
+            RunConfig("job", [f"--ckp_dir={folder}"], workers=tasks - 1, heartbeat_timeout=120),
+            folder,
+            False,
+            "",
         )
+        granted: Any = Granted(containers)
         over, latest = threading.Event(), {"tasks": [], "restarts": 0}
-        threads = [threading.Thread(target=supervisor.run, args=(folder, latest.update))]
+        threads = [
+            threading.Thread(target=Supervisor(info, store, granted, Coordinator(), {}).run, args=(latest.update,))
+        ]
         for container, member in zip(containers, members, strict=True):
-            threads.append(
-                threading.Thread(target=loop.serve, args=(store, container.id, member, Simulated(), 120, over.is_set))
-            )
+            agent = loop.Agent(store, container.id, member, Simulated(), 120)
+            threads.append(threading.Thread(target=agent.serve, args=(over.is_set,)))
         for thread in threads:
             thread.start()
         try:

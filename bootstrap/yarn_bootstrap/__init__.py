@@ -4,54 +4,59 @@ Names are imported on first use, so that the command loads neither TensorFlow no
 """
 
 import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from yarn_bootstrap.data.blocks import ReadOptions
-    from yarn_bootstrap.data.features import Feature
-    from yarn_bootstrap.job import YarnBootstrap
-    from yarn_bootstrap.job_flags import FLAGS, training_flags
-    from yarn_bootstrap.keras_job.job import KerasJob
-    from yarn_bootstrap.map_fun import start_map_fun
-    from yarn_bootstrap.training.evaluation import Auc, Evaluation
-    from yarn_bootstrap.training.export import Export
-    from yarn_bootstrap.training.input.dataset import Dataset, open_data, open_mnist
-
-__all__ = [
-    "FLAGS",
-    "Auc",
-    "Dataset",
-    "Evaluation",
-    "Export",
-    "Feature",
-    "KerasJob",
-    "ReadOptions",
-    "YarnBootstrap",
-    "open_data",
-    "open_mnist",
-    "start_map_fun",
-    "training_flags",
-]
+    from yarn_bootstrap.data.blocks import ReadOptions as ReadOptions
+    from yarn_bootstrap.data.features import Feature as Feature
+    from yarn_bootstrap.job import YarnBootstrap as YarnBootstrap
+    from yarn_bootstrap.job_flags import FLAGS as FLAGS
+    from yarn_bootstrap.job_flags import training_flags as training_flags
+    from yarn_bootstrap.keras_job.job import KerasJob as KerasJob
+    from yarn_bootstrap.map_fun import start_map_fun as start_map_fun
+    from yarn_bootstrap.training.evaluation import Auc as Auc
+    from yarn_bootstrap.training.evaluation import Evaluation as Evaluation
+    from yarn_bootstrap.training.export import Export as Export
+    from yarn_bootstrap.training.input.dataset import Dataset as Dataset
+    from yarn_bootstrap.training.input.dataset import open_data as open_data
+    from yarn_bootstrap.training.input.dataset import open_mnist as open_mnist
 
 _HOMES = {
-    "FLAGS": "job_flags",
-    "Auc": "training.evaluation",
-    "Dataset": "training.input.dataset",
-    "Evaluation": "training.evaluation",
-    "Export": "training.export",
-    "Feature": "data.features",
-    "KerasJob": "keras_job.job",
-    "ReadOptions": "data.blocks",
-    "YarnBootstrap": "job",
-    "open_data": "training.input.dataset",
-    "open_mnist": "training.input.dataset",
-    "start_map_fun": "map_fun",
-    "training_flags": "job_flags",
+    "job": ["YarnBootstrap"],
+    "keras_job.job": ["KerasJob"],
+    "map_fun": ["start_map_fun"],
+    "job_flags": ["FLAGS", "training_flags"],
+    "training.input.dataset": ["open_data", "open_mnist", "Dataset"],
+    "data.features": ["Feature"],
+    "data.blocks": ["ReadOptions"],
+    "training.evaluation": ["Evaluation", "Auc"],
+    "training.export": ["Export"],
 }
+_OLD_PATHS = {"yarn_bootstrap.data.dataset": "yarn_bootstrap.training.input.dataset"}  # of those, in earlier releases
+__all__ = [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if not (home := next((home for home, names in _HOMES.items() if name in names), None)):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     importlib.import_module(f"{__name__}.task.tf_logging").hush()
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+
+
+class _OldPaths:
+    """Importing an old path gives the module that has its names now."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in _OLD_PATHS else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_OLD_PATHS[module.__name__])
+
+
+sys.meta_path.append(_OldPaths())

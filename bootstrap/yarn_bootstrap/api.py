@@ -1,75 +1,99 @@
-"""The commands as functions, for notebooks and schedulers. Importing this loads no TensorFlow.
+"""Runs from Python, for notebooks and schedulers. Importing this loads no TensorFlow.
 
-A keyword is the command's flag of that name, as in a settings file. Each function returns the run's status, which is
-what `--json` prints, and raises a BootstrapError where the command would exit with an error.
+`start` and `attach` give a Run. The other functions are the commands: they block and show progress, a keyword is the
+flag of that name, and the result is what `--json` prints. Where a command would exit with an error, they raise a
+BootstrapError.
 """
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from yarn_bootstrap.cli import login, main, settings
-from yarn_bootstrap.errors import BootstrapError
+from yarn_bootstrap.client import login, lookup
+from yarn_bootstrap.client.follow import follow
+from yarn_bootstrap.client.interrupts import Interrupts
+from yarn_bootstrap.client.run import LogLine, Run, RunFailed, unless_failed
+from yarn_bootstrap.client.start import dry_run, in_foreground, start
+from yarn_bootstrap.protocol.commands import Access, Launch, LogChoice, Scoring, Waiting
+from yarn_bootstrap.protocol.config import Login, RunConfig
 from yarn_bootstrap.protocol.status import Status
 
-__all__ = ["RunFailed", "logs", "run", "scale", "status", "stop", "submit", "wait"]
+__all__ = [
+    "Run",
+    "RunConfig",
+    "RunFailed",
+    "Status",
+    "attach",
+    "logs",
+    "predict",
+    "run",
+    "scale",
+    "start",
+    "status",
+    "stop",
+    "submit",
+    "wait",
+]
 
-Job = str | os.PathLike[str] | None
+Path = str | os.PathLike[str]
+Job = Path | None
 Args = Sequence[object] | Mapping[str, object]
 
 
-class RunFailed(BootstrapError):
-    """The run has failed, or was stopped."""
-
-    def __init__(self, status: Status) -> None:
-        super().__init__(status)  # so that it survives pickling, as schedulers need
-        self.status, self.exit_code = status, status["exit_code"]
-
-    def __str__(self) -> str:
-        return str(self.status["error"] or f"{self.status['id']} was stopped")
+def attach(run: Path, **flags: Any) -> Run:
+    """The run that has this id or checkpoint directory, or the newest of this name. `flags` are those of a login."""
+    return _attach(run, Access.from_mapping(flags, "attach"))
 
 
-def submit(job: Job = None, args: Args = (), **flags: Any) -> Status:
-    """Train on YARN, and block until the run has succeeded, or with `detach=True` until it has started."""
-    return _unless_failed(_perform("submit", job, flags, args))
+def _attach(run: Path, given: Login) -> Run:
+    with login.applied(given):
+        return Run(lookup.find(str(run)), Waiting(**given.changed(Login)))
+
+
+def submit(job: Job = None, args: Args = (), **flags: Any) -> Any:
+    """Train on YARN, until the run has succeeded, or with `detach=True` has started. A `dry_run` returns the spec."""
+    config = Launch.from_mapping({"job": job, "args": args, **flags}, "submit")
+    return dry_run(config).to_dict() if config.dry_run else unless_failed(in_foreground(config, on_yarn=True)[0])
 
 
 def run(job: Job = None, args: Args = (), **flags: Any) -> Status:
-    """Train on this machine, and block until the run has succeeded."""
-    return _unless_failed(_perform("run", job, flags, args))
+    """Train on this machine, until the run has succeeded."""
+    return unless_failed(
+        in_foreground(Launch.from_mapping({"job": job, "args": args, **flags}, "run"), on_yarn=False)[0]
+    )
 
 
-def wait(run: str, **flags: Any) -> Status:
-    """Block until the run has succeeded."""
-    return _unless_failed(_perform("wait", run, flags))
+def predict(model: Path, data: Path, dest: Path, **flags: Any) -> Any:
+    """Score `data` into Parquet files in `dest`, here or with `yarn=True`. The status also counts the `records`."""
+    from yarn_bootstrap.client.predict import prepare, score
+
+    with login.applied(given := Scoring.from_mapping(flags, "predict")):
+        config, scoring = prepare(os.fspath(model), os.fspath(data), os.fspath(dest), given)
+        return dry_run(config).to_dict() if config.dry_run else unless_failed(score(config, scoring)[0])
 
 
-def status(run: str, **flags: Any) -> Status:
-    return _perform("status", run, flags)
+def wait(run: Path, **flags: Any) -> Status:
+    """Follow a run until it has succeeded."""
+    with login.applied(given := Waiting.from_mapping(flags, "wait")):
+        return unless_failed(follow(lookup.find(str(run)), given, Interrupts()))
 
 
-def stop(run: str, **flags: Any) -> Status:
-    """Block until the run is over. Idempotent."""
-    return _perform("stop", run, flags)
+def status(run: Path, **flags: Any) -> Status:
+    """As `Run.status`."""
+    return _attach(run, Access.from_mapping(flags, "status")).status()
 
 
-def scale(run: str, workers: int, **flags: Any) -> Status:
-    return _perform("scale", run, flags | {"workers": workers})
+def stop(run: Path, **flags: Any) -> Status:
+    """As `Run.stop`."""
+    return _attach(run, Access.from_mapping(flags, "stop")).stop()
 
 
-def logs(run: str, **flags: Any) -> list[dict[str, Any]]:
-    return list(_perform("logs", run, flags)["lines"])
+def scale(run: Path, workers: int, **flags: Any) -> Status:
+    """As `Run.scale`."""
+    return _attach(run, Access.from_mapping(flags, "scale")).scale(workers)
 
 
-def _perform(command: str, subject: Job, flags: Mapping[str, Any], job_args: Args = ()) -> dict[str, Any]:
-    parser, module = main.parser_of(command)
-    own = [*settings.to_flags(parser, flags), *([] if subject is None else ["--", os.fspath(subject)])]
-    args = main.parse_own(parser, own, settings.to_job_args(job_args))
-    with login.applied(args):
-        return dict(module.perform(args))
-
-
-def _unless_failed(status: Status) -> Status:
-    if status.get("state") in ("failed", "stopped"):
-        raise RunFailed(status)
-    return status
+def logs(run: Path, **flags: Any) -> list[LogLine]:
+    """As `Run.logs`, but always a list."""
+    given = LogChoice.from_mapping(flags, "logs")
+    return list(_attach(run, given).logs(given.follow, given.role, given.index))

@@ -12,20 +12,18 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import job_flags
 from yarn_bootstrap.errors import JobError, UsageError
-from yarn_bootstrap.job_flags import FLAGS
+from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.protocol.job_args import qualify_flag
 from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER, Phase
-from yarn_bootstrap.standalone import main as standalone
 from yarn_bootstrap.storage import plugin
 from yarn_bootstrap.task import context, failure, request_ids, tf_patches
 from yarn_bootstrap.task import tf_server as servers
 from yarn_bootstrap.task.port_guard import PortGuard, ServerBinding
-from yarn_bootstrap.training import gates
+from yarn_bootstrap.training import gates, update
 from yarn_bootstrap.training import session as sessions
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
 from yarn_bootstrap.training.input import stream
-from yarn_bootstrap.training.update import synchronous
 
 plugin.register()
 request_ids.make_unique()
@@ -50,6 +48,8 @@ class YarnBootstrap:
             job_flags.parse(unused_args)
             self._run_task(task, ServerBinding())
         else:
+            from yarn_bootstrap.standalone import main as standalone
+
             standalone.run(unused_args, self._run_task)
 
     def session(
@@ -69,7 +69,7 @@ class YarnBootstrap:
         workers, saves, runs `evaluation`, and writes `export` to `--export_dir`. If the run is stopped, the code after
         the `with` block does not run. In an evaluator the block does not run either: it measures checkpoints instead.
         """
-        last_step = job_flags.setting("train_steps", last_step)
+        last_step = settings.train_steps if last_step is None else last_step
         return sessions.training_session(
             context.current(), server.target, loss, evaluation, export, last_step, hooks, config
         )
@@ -85,7 +85,7 @@ class YarnBootstrap:
         def apply(applied: list[Any]) -> tf.Operation:
             return optimizer.apply_gradients(zip(applied, variables, strict=True), step)
 
-        return synchronous.train_op(context.current(), gradients, variables, apply)
+        return update.train_op(context.current(), gradients, variables, apply)
 
     def report(self, **metrics: float) -> None:
         """Add numbers to the run's result."""
@@ -104,7 +104,7 @@ class YarnBootstrap:
     def _run_task(self, task: context.TaskContext, binding: ServerBinding) -> None:
         _stop_on_sigterm(task)
         _settle_paths(task)
-        gates.parse(job_flags.setting("require"))  # now, and not when the training is over
+        gates.parse(settings.require)  # now, and not when the training is over
         alone = binding.alone or task.role == EVALUATOR
         with PortGuard(task, binding.port, has_server=not alone) as guard:
             cluster = guard.await_peers(FLAGS.ckp_dir)
@@ -127,15 +127,14 @@ class YarnBootstrap:
     def _work(self, task: context.TaskContext, server: Any, spec: tf.train.ClusterSpec) -> None:
         def check_own_session() -> None:
             job_flags.refuse("it does not train under `self.session`", *sessions.FLAGS_OF_SESSION)
-            sessions.refuse_unused_selection()
+            sessions.refuse_unused_selection(task)
             if task.role == EVALUATOR:
                 raise UsageError("--evaluator needs a job that trains under `self.session`, with an evaluation")
 
         tf_patches.install(task, server.target, check_own_session)
         with self._graph(), tf.device(servers.device_setter(spec, task.index) if server else None):
             self.worker_do(server, spec, task.index if task.role == WORKER else -1)
-        for each in stream.FEEDS:
-            each.close()
+        stream.inputs_of(task).close()
 
     def _serve(self, task: context.TaskContext, server: Any, spec: tf.train.ClusterSpec) -> None:
         with self._graph(), _exit_as_return():
@@ -168,7 +167,7 @@ def _settle_paths(task: context.TaskContext) -> None:
         if FLAGS[name].value is not None:
             FLAGS[name].value = qualify_flag(name, FLAGS[name].value, task.run_info.on_cluster)
     for name in ("export_dir", "init_from"):
-        if (path := job_flags.setting(name)) is not None:
+        if (path := getattr(settings, name)) is not None:
             FLAGS[name].value = qualify_flag(name, path, task.run_info.on_cluster)
 
 

@@ -3,7 +3,7 @@
 import difflib
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from absl import flags
 
@@ -11,41 +11,14 @@ from yarn_bootstrap.errors import UsageError
 
 FLAGS = flags.FLAGS
 
-_TRAINING_DEFAULTS: dict[str, Any] = {
-    "train_steps": None,
-    "epochs": None,
-    "checkpoint_secs": None,
-    "keep_checkpoints": 5,
-    "seed": 0,
-    "eval_data": None,
-    "skip_bad_records": False,
-    "reset_data_position": False,
-    "update": "async",
-    "replicas_to_aggregate": None,
-    "local_steps": None,
-    "export_dir": None,
-    "early_stop": None,
-    "best_metric": None,
-}
-# A job may well have a flag of its own by one of these names, with another meaning. Ours is then not set.
-_OPTIONAL_DEFAULTS: dict[str, Any] = {
-    "where": None,
-    "columns": None,
-    "require_success": False,
-    "init_from": None,
-    "init_optimizer": False,
-    "init_partial": False,
-    "require": None,
-}
-_DEFAULTS = _TRAINING_DEFAULTS | _OPTIONAL_DEFAULTS
+T = TypeVar("T")
 _ours: dict[str, Any] = {}
-_has_training_flags = False
 
 
 def _define(define: Callable[..., Any], name: str, default: Any, text: str, **checks: Any) -> None:
     """A job's own flag of the same name stands, whether it is defined before ours or after."""
     if name not in FLAGS:
-        define(name, default, text, allow_override=True, **checks)
+        define(name, default, help=text, allow_override=True, **checks)
         _ours[name] = FLAGS[name]
 
 
@@ -57,67 +30,74 @@ _define(flags.DEFINE_string, "ps_hosts", "", "HOST:PORT of each ps, with commas 
 _define(flags.DEFINE_string, "worker_hosts", "", "HOST:PORT of each worker, with commas between.")
 
 
-def _define_update(name: str, default: str, text: str, **checks: Any) -> None:
-    flags.DEFINE_enum(name, default, ["async", "sync", "local"], text, **checks)
+class _Flag(Generic[T]):
+    """A training flag. It is read when asked for, since a job may set it late, and has its default until it is defined.
+
+    A job may well have a flag of its own by the name of an `optional` one, with another meaning. Ours is then not set.
+    """
+
+    def __init__(self, kind: str, default: T, text: str, optional: bool = False, **checks: Any) -> None:
+        self.kind, self.default, self.text, self.optional, self.checks = kind, default, text, optional, checks
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, settings: "Settings", _: type) -> T:
+        is_ours = settings.are_defined and (not self.optional or FLAGS[self._name] is _ours.get(self._name))
+        return FLAGS[self._name].value if is_ours else self.default
+
+
+class Settings:
+    """The training flags, with their types."""
+
+    are_defined = False
+    batch_size = _Flag("integer", 0, "Records in one worker's step.", lower_bound=1)
+    learning_rate = _Flag[float | None]("float", None, "The optimizer's rate.", lower_bound=0)
+    train_steps = _Flag[int | None]("integer", None, "The global step to reach.", lower_bound=1)
+    epochs = _Flag[int | None]("integer", None, "Train on each record this many times.", lower_bound=1)
+    checkpoint_secs = _Flag[float | None](
+        "float", None, "Seconds between checkpoints. By default 10, or more if slow.", lower_bound=0.1
+    )
+    keep_checkpoints = _Flag("integer", 5, "How many checkpoints stay.", lower_bound=1)
+    seed = _Flag("integer", 0, "Seeds the shuffling, and whatever else the job seeds with it.", lower_bound=0)
+    eval_data = _Flag[str | None]("string", None, "The test data, if --data_dir has no test part.")
+    skip_bad_records = _Flag("bool", False, "Count damaged records and go on, in place of failing.")
+    reset_data_position = _Flag("bool", False, "Resume the model, but start the data afresh.")
+    update = _Flag("enum", "async", "When gradients are applied.", enum_values=["async", "sync", "local"])
+    replicas_to_aggregate = _Flag[int | None](
+        "integer", None, "Gradients in a sync step; the rest drop.", lower_bound=1
+    )
+    local_steps = _Flag[int | None]("integer", None, "Steps between two pushes of --update local.", lower_bound=1)
+    export_dir = _Flag[str | None]("string", None, "Where a new version of the SavedModel goes.")
+    early_stop = _Flag[int | None]("integer", None, "Stop after so many evaluations with no new best.", lower_bound=1)
+    best_metric = _Flag[str | None]("string", None, "What picks the best checkpoint. By default the first metric.")
+    where = _Flag[list[str] | None]("multi_string", None, "Only these partitions, as in 'day>=2026-01-01'.", True)
+    columns = _Flag[list[str] | None]("list", None, "Read only these columns.", True)
+    require_success = _Flag("bool", False, "Refuse a partition that has no _SUCCESS.", True)
+    init_from = _Flag[str | None](
+        "string", None, "Start from a checkpoint directory, an export or a .keras file.", True
+    )
+    init_optimizer = _Flag("bool", False, "Take the optimizer's state from --init_from too.", True)
+    init_partial = _Flag("bool", False, "Variables that --init_from lacks, or that do not fit, start afresh.", True)
+    require = _Flag[list[str] | None]("multi_string", None, "Export only if, say, 'test_accuracy>=0.9'.", True)
+
+
+settings = Settings()
+_TRAINING_FLAGS = {name: flag for name, flag in vars(Settings).items() if isinstance(flag, _Flag)}
 
 
 def training_flags(*, batch_size: int, learning_rate: float | None, train_steps: int | None = None) -> None:
     """Define the flags that the shipped jobs share, with these defaults. Sessions and inputs then follow them."""
-    global _has_training_flags
-    _has_training_flags = True
-    defaults = _DEFAULTS | {"batch_size": batch_size, "learning_rate": learning_rate}
-    defaults["train_steps"] = train_steps
-    for define, name, text, checks in (
-        (flags.DEFINE_integer, "batch_size", "Records in one worker's step.", {"lower_bound": 1}),
-        (flags.DEFINE_float, "learning_rate", "The optimizer's rate.", {"lower_bound": 0}),
-        (flags.DEFINE_integer, "train_steps", "The global step to reach.", {"lower_bound": 1}),
-        (flags.DEFINE_integer, "epochs", "Train on each record this many times.", {"lower_bound": 1}),
-        (
-            flags.DEFINE_float,
-            "checkpoint_secs",
-            "Seconds between checkpoints. By default 10, or more if slow.",
-            {"lower_bound": 0.1},
-        ),
-        (flags.DEFINE_integer, "keep_checkpoints", "How many checkpoints stay.", {"lower_bound": 1}),
-        (
-            flags.DEFINE_integer,
-            "seed",
-            "Seeds the shuffling, and whatever else the job seeds with it.",
-            {"lower_bound": 0},
-        ),
-        (flags.DEFINE_string, "eval_data", "The test data, if --data_dir has no test part.", {}),
-        (flags.DEFINE_bool, "skip_bad_records", "Count damaged records and go on, in place of failing.", {}),
-        (flags.DEFINE_bool, "reset_data_position", "Resume the model, but start the data afresh.", {}),
-        (_define_update, "update", "Apply gradients at once, as a mean of all workers', or on the worker.", {}),
-        (flags.DEFINE_integer, "replicas_to_aggregate", "Gradients in a sync step; the rest drop.", {"lower_bound": 1}),
-        (flags.DEFINE_integer, "local_steps", "Steps between two pushes of --update local.", {"lower_bound": 1}),
-        (flags.DEFINE_string, "export_dir", "Where a new version of the SavedModel goes.", {}),
-        (flags.DEFINE_integer, "early_stop", "Stop after so many evaluations with no new best.", {"lower_bound": 1}),
-        (flags.DEFINE_string, "best_metric", "What the evaluator judges by. By default its first metric.", {}),
-        (flags.DEFINE_multi_string, "where", "Only these partitions, as in 'day>=2026-01-01 and country=de'.", {}),
-        (flags.DEFINE_list, "columns", "Read only these columns.", {}),
-        (flags.DEFINE_bool, "require_success", "Refuse a partition that has no _SUCCESS.", {}),
-        (flags.DEFINE_string, "init_from", "Start from a checkpoint directory, an export or a .keras file.", {}),
-        (flags.DEFINE_bool, "init_optimizer", "Take the optimizer's state from --init_from too.", {}),
-        (flags.DEFINE_bool, "init_partial", "Variables that --init_from lacks, or that do not fit, start afresh.", {}),
-        (flags.DEFINE_multi_string, "require", "Fail, with no export, unless as in 'test_accuracy>=0.9'.", {}),
-    ):
-        _define(define, name, defaults[name], text, **checks)
-
-
-def setting(name: str, given: Any = None) -> Any:
-    """A helper's argument if it was given, else the training flag of that name, else that flag's default."""
-    if given is not None:
-        return given
-    if not _has_training_flags or (name in _OPTIONAL_DEFAULTS and FLAGS[name] is not _ours.get(name)):
-        return _DEFAULTS[name]
-    return FLAGS[name].value
+    settings.are_defined = True
+    given = {"batch_size": batch_size, "learning_rate": learning_rate, "train_steps": train_steps}
+    for name, flag in _TRAINING_FLAGS.items():
+        _define(getattr(flags, f"DEFINE_{flag.kind}"), name, given.get(name, flag.default), flag.text, **flag.checks)
 
 
 def refuse(why: str, *names: str) -> None:
     """Raise UsageError if one of these training flags of ours is set, since this job would ignore it."""
     for name in names:
-        if setting(name) != _DEFAULTS[name] and FLAGS[name].allow_override:
+        if getattr(settings, name) != _TRAINING_FLAGS[name].default and FLAGS[name].allow_override:
             raise UsageError(f"this job cannot honour --{name}: {why}")
 
 
@@ -147,13 +127,13 @@ def parse(unused_args: Sequence[str] | None) -> None:
         raise UsageError(f"the job has no flag --{error.flagname}.{hint}") from None
     except flags.Error as error:
         raise UsageError(str(error)) from None
-    if setting("update") != "local":
+    if settings.update != "local":
         refuse("that needs --update local", "local_steps")
-    if setting("init_from") is None:
+    if settings.init_from is None:
         refuse("that needs --init_from", "init_optimizer", "init_partial")
-    if setting("columns") == []:
+    if settings.columns == []:
         raise UsageError("--columns is empty. Is a variable in the command unset?")
-    if setting("epochs") and FLAGS["train_steps"].using_default_value:
+    if settings.epochs and FLAGS["train_steps"].using_default_value:
         FLAGS["train_steps"].value = None
 
 

@@ -15,14 +15,14 @@ from yarn_bootstrap import storage
 from yarn_bootstrap.data.schema import names_of
 from yarn_bootstrap.errors import DataError, JobError, UsageError
 from yarn_bootstrap.job import YarnBootstrap
-from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.job_flags import FLAGS, settings
+from yarn_bootstrap.protocol import job_args
 from yarn_bootstrap.protocol.messages import PS, WORKER
 from yarn_bootstrap.task import context
 from yarn_bootstrap.training.input import adapters
 from yarn_bootstrap.training.input.dataset import Dataset, open_data
 
 _PATHS = ("ckp_dir", "data_dir")
-_PLACE = ("job_name", "task_index", "ps_hosts", "worker_hosts")
 
 
 def start_map_fun(map_fun: Callable[[Any, "Context"], object], args: Any = None) -> None:
@@ -37,14 +37,12 @@ def start_map_fun(map_fun: Callable[[Any, "Context"], object], args: Any = None)
 
 
 def _our_flags(args: Any) -> list[str]:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in (*_PATHS, *_PLACE, "epochs"):
-        parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, nargs="?", const="")
-    values = vars(parser.parse_known_args()[0])
+    given = {name: job_args.flag_values(sys.argv[1:], name) for name in (*_PATHS, *job_args.PLACE_FLAGS, "epochs")}
+    values = {name: each[-1] for name, each in given.items() if each}
     for name in (*_PATHS, "epochs"):
         if (task := args.get(name) if isinstance(args, Mapping) else getattr(args, name, None)) is not None:
             values[name] = task
-    return [f"--{name}={value}" for name, value in values.items() if value is not None]
+    return [f"--{name}={value}" for name, value in values.items()]
 
 
 class _MapFun(YarnBootstrap):
@@ -189,7 +187,7 @@ class DataFeed:
             with self._lock:
                 self._ended, self._rows = True, []
                 self._source.close()
-                context.current().ask("leave")
+                context.current().progress.leave()
 
     def batch_results(self, results: object) -> None:
         raise UsageError("there is no RDD for batch_results to fill. Export the model, and use yarn-bootstrap predict.")
@@ -216,7 +214,7 @@ def _choose_columns(data: Dataset, mapping: Mapping[str, str] | None, partitions
 def _epochs() -> int | None:
     """`--epochs`, or one. A job that has `--train_steps` to reach is fed without end instead."""
     if FLAGS.epochs is None:
-        return None if setting("train_steps") else 1
+        return None if settings.train_steps else 1
     if not str(FLAGS.epochs).isdecimal() or int(FLAGS.epochs) < 1:
         raise UsageError(f"--epochs is a whole number of 1 or more, not {FLAGS.epochs!r}")
     return int(FLAGS.epochs)

@@ -1,19 +1,39 @@
 """Progress on stderr: a bar on a terminal, and a plain line now and then anywhere else."""
 
+import contextlib
+import contextvars
 import sys
 import time
+from collections.abc import Iterator
 from typing import Self
 
 from tqdm import tqdm
 
 PLAIN_LINE_SECONDS = 5.0
+_is_silent = contextvars.ContextVar("is_silent", default=False)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Nothing of this module prints meanwhile, on this thread."""
+    token = _is_silent.set(True)
+    try:
+        yield
+    finally:
+        _is_silent.reset(token)
+
+
+def say(line: str) -> None:
+    """Print a line that stays, above any bar."""
+    if not _is_silent.get():
+        tqdm.write(line, file=sys.stderr)
 
 
 class Progress:
     """Shows how far one piece of work is. The unit "B" is shown as bytes."""
 
     def __init__(self, title: str, total: float | None = None, unit: str = "B") -> None:
-        self._terminal = sys.stderr.isatty()
+        self._terminal = sys.stderr.isatty() and not _is_silent.get()
         self._printed_at = time.monotonic()
         self._printed = ""
         self._title, self._total, self._unit = title, total, unit
@@ -30,10 +50,6 @@ class Progress:
 
     def advance(self, amount: float) -> None:
         self.update(self._done + amount, self._detail)
-
-    def say(self, line: str) -> None:
-        """Print a line that stays, above the bar."""
-        tqdm.write(line, file=sys.stderr)
 
     def _show(self) -> None:
         count = "{n_fmt}/{total_fmt}" if self._total else "{n_fmt}"
@@ -54,7 +70,7 @@ class Progress:
         if self._terminal:
             self._bar.set_description_str(line)
         elif line != self._printed:
-            print(line, file=sys.stderr, flush=True)
+            say(line)
         self._printed, self._printed_at = line, time.monotonic()
 
     def __enter__(self) -> Self:

@@ -1,8 +1,10 @@
 """Waits that have a deadline and name what they waited for."""
 
+import shlex
+import subprocess
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from yarn_bootstrap.errors import ClusterError
 
@@ -17,3 +19,12 @@ def wait_for(what: str | Callable[[], str], poll: Callable[[], T | None], second
             raise ClusterError(f"gave up after {seconds:g} s of waiting for {what() if callable(what) else what}")
         time.sleep(every)
     return result
+
+
+def run_program(command: Sequence[str], seconds: float, what: str = "", **how: Any) -> subprocess.CompletedProcess[str]:
+    """Run it to its end, and capture what it prints. Raises ClusterError after `seconds`."""
+    try:
+        how.setdefault("input", "")
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=seconds, **how)
+    except subprocess.TimeoutExpired:
+        raise ClusterError(f"gave up after {seconds:g} s of waiting for {what or shlex.join(command)}") from None

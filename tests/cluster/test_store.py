@@ -10,7 +10,7 @@ from support.yarn import idle_application
 from yarn_bootstrap.errors import ClusterError
 from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.protocol.skein_app import SkeinStore
-from yarn_bootstrap.protocol.store import MemoryStore, RemoteStore, claim_slot
+from yarn_bootstrap.protocol.store import MemoryStore, claim_slot, connect_store
 
 
 @pytest.fixture(scope="module", params=["embedded", "skein"])
@@ -19,7 +19,7 @@ def backend(request):
     if request.param == "embedded":
         memory, names = MemoryStore(), (f"worker_{n}" for n in range(999))
         server = rpc.Server("127.0.0.1:0", memory.methods(), "the secret")
-        store = RemoteStore(f"127.0.0.1:{server.port}", "the secret")
+        store = connect_store(f"127.0.0.1:{server.port}", "the secret")
         yield types.SimpleNamespace(store=store, new_owner=names.__next__, end=memory.release)
         server.close()
     else:
@@ -56,7 +56,7 @@ def test_racing_tasks_get_the_lowest_slots_and_an_ended_ones_slot_is_free_again(
 def test_the_embedded_store_wants_its_secret():
     server = rpc.Server("127.0.0.1:0", MemoryStore().methods(), "the secret")
     with pytest.raises(rpc.Unreachable, match="another run"):
-        RemoteStore(f"127.0.0.1:{server.port}", "a guess").get("key")
+        connect_store(f"127.0.0.1:{server.port}", "a guess").get("key")
     server.close()
 
 

@@ -10,10 +10,10 @@ import pytest
 from support.records import open_reader, read_all, write_ids, write_parquet
 from yarn_bootstrap import storage
 from yarn_bootstrap.data.features import Feature
-from yarn_bootstrap.data.tables.directory import find_parts
+from yarn_bootstrap.data.tables.directory import check_data, find_parts
 from yarn_bootstrap.data.tables.partitions import Selection
 from yarn_bootstrap.errors import DataError, UsageError
-from yarn_bootstrap.protocol.job_args import check_data
+from yarn_bootstrap.protocol.job_args import data_flags
 
 DAYS = ["2025-12-31", "2026-01-01", "2026-01-02"]
 
@@ -112,9 +112,9 @@ def test_each_chosen_partition_needs_its_marker(table):
 def test_the_launcher_reads_the_flags_as_the_job_will(table):
     args = [f"--data_dir={table}", "--where", "hour=9", "--require-success"]
     with pytest.raises(DataError, match="has no _SUCCESS"):
-        check_data(args, on_cluster=False)
-    assert len(check_data([*args, "--norequire_success"], on_cluster=False)) == 3
-    assert len(check_data([args[0], "--where=a flag of the job's own"], on_cluster=False)) == 6
+        check_data(*data_flags(args, on_cluster=False))
+    assert len(check_data(*data_flags([*args, "--norequire_success"], on_cluster=False))) == 3
+    assert len(check_data(*data_flags([args[0], "--where=a flag of the job's own"], on_cluster=False))) == 6
 
 
 def test_data_with_no_partitions_needs_one_marker(tmp_path):

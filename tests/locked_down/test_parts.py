@@ -15,7 +15,7 @@ from yarn_bootstrap.supervisor.deadlines import Deadlines
 DAY = 86400
 CHOOSE = """
 import os, sys
-from yarn_bootstrap.cluster import gpus
+from yarn_bootstrap.task import gpus
 notes = []
 gpus.choose(sys.argv[1], "it", notes.append)
 print(os.environ.get(gpus.VISIBLE), *notes, sep="|", flush=True)

@@ -54,7 +54,7 @@ def link(monkeypatch):
 
 
 def test_a_server_is_guarded_from_its_first_moment_with_no_help_of_its_own(link):
-    with port_guard.PortGuard(link) as guard, socket.socket(guard._gate.family) as server:
+    with port_guard.PortGuard(link) as guard, socket.socket(guard._socket.family) as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         server.bind(("", guard.port))
         server.listen()

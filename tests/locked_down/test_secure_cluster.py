@@ -12,7 +12,7 @@ from support.counting import COUNTING, held, saved, write_data
 from support.runs import ON_NODE, until
 from support.yarn import application
 from yarn_bootstrap import storage
-from yarn_bootstrap.client.yarn.driver import Driver
+from yarn_bootstrap.client.yarn.driver import shared
 from yarn_bootstrap.minicluster import kerberos
 from yarn_bootstrap.storage import hadoop_conf, tokens
 
@@ -140,8 +140,8 @@ def test_labels_gpus_tags_files_and_variables_by_keytab(user, cluster, folder):
 
     run = user.launch("submit", *command, *login, "--gpus=1", "--worker-node-label=fast")
     run.until("its tasks", lambda status: status["state"] == "running")
-    with Driver() as driver:
-        assert {each.id: each.used_resources.gpus for each in driver.client.get_nodes(["RUNNING"])}[node] == 2
+    driver = shared()
+    assert {each.id: each.used_resources.gpus for each in driver.client.get_nodes(["RUNNING"])}[node] == 2
     status = run.result().succeeded()
 
     lines = [line["text"] for line in user("logs", run.name, *login).json["lines"] if line["text"].startswith("sees")]
@@ -174,11 +174,11 @@ def test_a_token_file_alone_submits_or_is_refused_with_the_reason(user, cluster,
 
     both = user.folder / "both"  # a launcher's, as under Oozie
     launcher = skein.Master(script=f"cp ${tokens.VARIABLE} {both}.new; mv {both}.new {both}; sleep 300")
-    with Driver() as driver:
-        app_id = driver.client.submit(skein.ApplicationSpec(master=launcher))
-        try:
-            until("the launcher's tokens", both.exists)
-            status = user(*command, env=NO_TICKET | {tokens.VARIABLE: str(both)}).succeeded()
-        finally:
-            driver.kill(app_id)
+    driver = shared()
+    app_id = driver.client.submit(skein.ApplicationSpec(master=launcher))
+    try:
+        until("the launcher's tokens", both.exists)
+        status = user(*command, env=NO_TICKET | {tokens.VARIABLE: str(both)}).succeeded()
+    finally:
+        driver.kill(app_id)
     assert application(cluster, status["id"])["user"] == cluster.user

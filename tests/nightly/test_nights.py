@@ -12,7 +12,7 @@ from support.counting import COUNTING, held, saved, write_data
 from support.runs import COMMAND, ON_NODE, until
 from support.yarn import applications, finished
 from yarn_bootstrap import storage
-from yarn_bootstrap.rundir import name_claims
+from yarn_bootstrap.rundir import exports, name_claims
 
 DAYS = ["2026-03-01", "2026-03-02", "2026-03-03"]
 REPOSITORY = {
@@ -55,21 +55,21 @@ def runs_named(hadoop, name):
 def test_three_nights_of_clicks(user, hadoop, hdfs_dir):
     for path, text in REPOSITORY.items():
         storage.write_bytes(str(user.folder / "repo" / path), text.encode())
-    table, exports, stem = f"{hdfs_dir}/clicks", f"{hdfs_dir}/exports", uuid.uuid4().hex[:8]
+    table, models, stem = f"{hdfs_dir}/clicks", f"{hdfs_dir}/exports", uuid.uuid4().hex[:8]
     assert user("data", "clicks", table, "--rows=40000", *(f"--day={day}" for day in DAYS)).code == 0
     hold = user.folder / "hold"
 
     def night(day, *more, ps=1):
         ours = ["ads.train", "--code=repo", *ON_NODE, f"--name={stem}-{day}", f"--ps={ps}", f"--set-env=HOLD={hold}"]
         flags = [f"--data_dir={table}", f"--where=day={day}", "--require_success", "--epochs=1", "--buckets=20000"]
-        return ["submit", *ours, "--", *flags, f"--export_dir={exports}", "--require=test_auc>=0.7", *more]
+        return ["submit", *ours, "--", *flags, f"--export_dir={models}", "--require=test_auc>=0.7", *more]
 
     one = user(*night(DAYS[0])).succeeded()
-    assert (one["examples"], one["export_dir"]) == (32000, f"{exports}/1")
+    assert (one["examples"], one["export_dir"]) == (32000, f"{models}/1")
     assert one["provenance"]["inputs"]["files"] == [f"{table}/day={DAYS[0]}/{n}.parquet" for n in ("test", "train")]
 
     hold.touch()
-    second = night(DAYS[1], f"--init_from={exports}", ps=2)
+    second = night(DAYS[1], f"--init_from={models}", ps=2)
     killed = user.start(*COMMAND, *second)
     until("training", lambda: "training" in killed.err or killed.process.poll())
     killed.process.kill()
@@ -81,7 +81,7 @@ def test_three_nights_of_clicks(user, hadoop, hdfs_dir):
     two = retried.result().succeeded()
     assert user(*second).succeeded()["id"] == two["id"]
     assert user("wait", f"{stem}-{DAYS[1]}", env={"YARN_BOOTSTRAP_HOME": str(user.folder / "third")}).code == 0
-    assert runs_named(hadoop, two["name"]) == [two["id"]] and list(exports.numbered(exports)) == [1, 2]
+    assert runs_named(hadoop, two["name"]) == [two["id"]] and list(exports.numbered(models)) == [1, 2]
     assert two["metrics"]["test_auc"] > one["metrics"]["test_auc"] and two["global_step"] < 130
     assert two["provenance"]["init_from"] == one["checkpoint"]
     assert two["provenance"]["code"] == one["provenance"]["code"]
@@ -90,12 +90,12 @@ def test_three_nights_of_clicks(user, hadoop, hdfs_dir):
 
     for part in ("train", "test"):
         scramble(f"{table}/day={DAYS[2]}/{part}.parquet")
-    three = user(*night(DAYS[2], f"--init_from={exports}"))
+    three = user(*night(DAYS[2], f"--init_from={models}"))
     auc = three.json["metrics"]["test_auc"]
     assert f"test_auc is {auc:.4g}, and --require asks for at least 0.7" in three.failed() and auc < 0.55
     assert "matches no data" in user(*night("2026-03-04")).failed()
 
-    scored = user("predict", exports, table, f"{hdfs_dir}/scores", f"--where=day={DAYS[2]}").succeeded()
+    scored = user("predict", models, table, f"{hdfs_dir}/scores", f"--where=day={DAYS[2]}").succeeded()
     assert (scored["model"], scored["records"]) == (two["export_dir"], 40000)
 
 

@@ -6,8 +6,9 @@ import pytest
 
 from support.records import write_ids
 from yarn_bootstrap.client.yarn import fingerprint
+from yarn_bootstrap.data.tables.directory import check_data
 from yarn_bootstrap.protocol import job_args
-from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.protocol.status import blank
 
 
@@ -16,18 +17,18 @@ def no_cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("HADOOP_CONF_DIR", str(tmp_path))
 
 
-def likeness(*args, **settings):
-    request = Request("job", list(args), **settings)
-    return fingerprint.of(request, "python", {}, job_args.check_data(args, on_cluster=True))
+def fingerprint_of(*args, **settings):
+    config = RunConfig("job", args, **settings)
+    return fingerprint.of(config, "python", {}, check_data(*job_args.data_flags(args, on_cluster=True)))
 
 
 def test_what_makes_another_run(tmp_path):
     write_ids(tmp_path / "data/part-0", [1])
     write_ids(tmp_path / "side/words", [1])
     args = [f"--data_dir={tmp_path}/data", "--vocabulary", f"{tmp_path}/side", f"--ckp_dir={tmp_path}/model"]
-    seen = [likeness(*args).provenance]
+    seen = [fingerprint_of(*args).provenance]
     write_ids(tmp_path / "model/checkpoint", [1])
-    assert likeness(*args, workers=5).provenance == seen[0]
+    assert fingerprint_of(*args, workers=5).provenance == seen[0]
 
     for change in (
         lambda: os.utime(tmp_path / "data/part-0", (0, 0)),
@@ -36,15 +37,15 @@ def test_what_makes_another_run(tmp_path):
         lambda: args.append("--epochs=2"),
     ):
         change()
-        seen.append(likeness(*args).provenance)
-    seen.append(likeness(*args, variables={"A": "1"}).provenance)
+        seen.append(fingerprint_of(*args).provenance)
+    seen.append(fingerprint_of(*args, set_env={"A": "1"}).provenance)
     assert len(set(seen)) == 6 and None not in seen
-    assert likeness(f"--input={tmp_path}/data/part-*").provenance is None
+    assert fingerprint_of(f"--input={tmp_path}/data/part-*").provenance is None
 
 
 def test_a_result_does_not_count_if_its_export_is_gone_or_it_read_other_files(tmp_path):
     write_ids(tmp_path / "data/part-0", [1])
-    ours = likeness(f"--data_dir={tmp_path}/data")
+    ours = fingerprint_of(f"--data_dir={tmp_path}/data")
 
     def counts(files, export=None):
         earlier = blank("a", provenance={"inputs": {"count": len(files), "files": files}}, export_dir=export)

@@ -6,7 +6,7 @@ import pytest
 import skein
 
 from yarn_bootstrap import api
-from yarn_bootstrap.cli import main, options
+from yarn_bootstrap.cli import main
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.protocol.status import blank
 
@@ -28,13 +28,12 @@ epochs = 2
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_a_file_gives_defaults_and_flags_win(tmp_path, encoding, newline):
     (tmp_path / "job.toml").write_text(SETTINGS, encoding, newline=newline)
-    args = main.parse(["submit", "--workers=3", f"--config={tmp_path}/job.toml", "--code=more", "--", "--epochs=5"])
-    request = options.request(args)
-
-    assert (request.job, request.workers, request.evaluator) == (f"{tmp_path}/train.py", 3, True)
-    assert (args.worker_memory, args.code) == (3072, [f"{tmp_path}/lib", "more"])
-    assert request.variables == {"GREETING": "grüß dich"}
-    assert request.args == ["--where=day>=2026-01-01,country=de", "--require_success", "--epochs=2", "--epochs=5"]
+    argv = ["submit", "--workers=3", f"--config={tmp_path}/job.toml", "--code=more", "--", "--epochs=5"]
+    config = main.parse(argv).settings
+    assert (config.job, config.workers, config.evaluator) == (f"{tmp_path}/train.py", 3, True)
+    assert (config.worker_memory, config.code) == (3072, (f"{tmp_path}/lib", "more"))
+    assert config.variables == {"GREETING": "grüß dich"}
+    assert config.args == ("--where=day>=2026-01-01,country=de", "--require_success", "--epochs=2", "--epochs=5")
 
 
 @pytest.mark.parametrize(

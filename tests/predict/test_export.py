@@ -130,7 +130,7 @@ def test_a_version_on_hdfs_is_whole_or_absent_and_follows_the_highest(hdfs_dir):
 
 
 def test_a_run_exports_once_and_clears_up_after_its_lost_chief(tmp_path, monkeypatch):
-    own = SimpleNamespace(run_info=SimpleNamespace(run_id="first"), ask=lambda method: None)
+    own = SimpleNamespace(run_info=SimpleNamespace(run_id="first"), fencing=SimpleNamespace(confirm=lambda: None))
     own.state = SimpleNamespace(ckp_dir=str(tmp_path))
     monkeypatch.setattr(context, "_current", own)
     (tmp_path / ".unfinished-first/lost").mkdir(parents=True)

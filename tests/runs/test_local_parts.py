@@ -10,7 +10,8 @@ from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.protocol.messages import TaskState
 from yarn_bootstrap.training.callables import Calls
 from yarn_bootstrap.training.graph import ops_behind
-from yarn_bootstrap.training.update.fusion import bundle_reads, bundled
+from yarn_bootstrap.training.input.stream import Inputs
+from yarn_bootstrap.training.update.fusion import fuse_gradients, fuse_reads
 from yarn_bootstrap.training.update.local import LocalSteps
 
 
@@ -28,14 +29,15 @@ def target():
 def start(target, weight, workers):
     """A session on a real server with its variables set, and so many workers that share it."""
     cluster = {"worker": ["address"] * workers}
-    link = types.SimpleNamespace(cluster=cluster, state=TaskState(), note=lambda text: None)
-    team = [LocalSteps(link, [tf.zeros([])], [weight]) for _ in range(workers)]
+    task = types.SimpleNamespace(cluster=cluster, state=TaskState(), note=lambda text: None)
+    team = [LocalSteps(task) for _ in range(workers)]
     for each in team:
+        each.train_op([tf.zeros([])], [weight], tf.group)
         each.build(tf.train.get_global_step(), float("inf"))
     session = tf.Session(target)
     session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
     for each in team:
-        each.open(session, tf.train.Coordinator())
+        each.open(session, tf.train.Coordinator(), Inputs())
     return session, team
 
 
@@ -50,7 +52,7 @@ def test_steep_directions_stay_stable_and_flat_ones_get_every_step(graph, target
 
     for _ in range(3200 // workers):
         for each in team:
-            each.run(train, None, None, None)
+            each.run_step(train, None, None, None)
 
     for each in team:
         each.close()
@@ -69,10 +71,10 @@ def test_a_jobs_own_queues_iterators_and_tables_work_in_the_workers_session(grap
     train = tf.train.GradientDescentOptimizer(1).minimize(loss, tf.train.get_or_create_global_step())
     session, (worker,) = start(target, weight, 1)
 
-    worker.mirror(iterator.initializer, None)
+    worker.before_other_run(iterator.initializer, None)
     with pytest.raises(tf.errors.OutOfRangeError):
         for _ in range(4):
-            worker.run(train, None, None, None)
+            worker.run_step(train, None, None, None)
 
     assert session.run(weight) == 0
     worker.close()
@@ -85,7 +87,7 @@ def test_a_table_that_a_step_fills_is_refused(graph, target):
     step = tf.train.get_or_create_global_step()
     train = tf.group(table.insert(step, step), step.assign_add(1))
     with pytest.raises(UsageError, match="counts"):
-        start(target, weight, 1)[1][0].run(train, None, None, None)
+        start(target, weight, 1)[1][0].run_step(train, None, None, None)
 
 
 @pytest.mark.parametrize("ids", [[4, 1, 4], []])
@@ -96,7 +98,7 @@ def test_bundled_gradients_are_the_same(ids):
         given = tf.placeholder(tf.int64, [None])
         rows = tf.gather(weights[0], given) * tf.gather(weights[1], given)[:, None]
         plain = tf.gradients(tf.reduce_sum(rows @ weights[2]) * weights[3], weights)
-        arrived = bundled(plain, weights)
+        arrived = fuse_gradients(plain, weights)
         crossing = {t for op in graph.get_operations() if op.type == "SplitV" for t in op.inputs if not t.device}
         with tf.Session(config=tf.ConfigProto(device_count={"CPU": 2})) as session:
             session.run(tf.global_variables_initializer())
@@ -112,7 +114,7 @@ def test_bundled_reads_are_the_same_and_leave_initialisers_alone():
         with tf.device("/cpu:0"):
             squares = [each * each if each.dtype.is_floating else each + 1 for each in weights]
         tf.add_to_collection(tf.GraphKeys.TABLE_INITIALIZERS, early := squares[3].op)
-        bundle_reads([tf.group(squares)])
+        fuse_reads([tf.group(squares)])
         crossing = {t.name for op in ops_behind(graph, squares) for t in op.inputs if t.device != op.device}
         with tf.Session(config=tf.ConfigProto(device_count={"CPU": 2})) as session:
             for op in (weights[3].initializer, early, tf.global_variables_initializer()):

@@ -157,7 +157,7 @@ def test_commands_that_do_not_train_leave_tensorflow_and_our_flags_alone(user):
 import importlib, sys
 from yarn_bootstrap.cli import main
 for command in main.COMMANDS:
-    importlib.import_module("yarn_bootstrap.cli." + command.replace(" ", "_"))
+    importlib.import_module("yarn_bootstrap.cli." + command.replace(" ", "."))
 import yarn_bootstrap.client.yarn.submit
 print(sorted({"tensorflow", "absl.flags"} & set(sys.modules)))
 """
@@ -168,7 +168,7 @@ def test_request_ids_come_from_the_generator_of_the_whole_process(user):
     # Two forks share that generator's state, but a new thread's own would be seeded anew in each.
     probe = """
 import ctypes, os, sys, threading, tensorflow
-from yarn_bootstrap.training import request_ids
+from yarn_bootstrap.task import request_ids
 request_ids.make_unique()
 next_id = ctypes.CDLL(tensorflow.sysconfig.get_lib() + "/libtensorflow_cc.so.2")[request_ids._NEXT_ID]
 next_id()

@@ -12,6 +12,8 @@ import pytest
 
 from yarn_bootstrap.data.reader import Chunk
 from yarn_bootstrap.errors import DataError, Replaced, UsageError
+from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.coordinator import Barrier, Splits
 from yarn_bootstrap.protocol.messages import DesiredState, TaskState
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.coordinator.split_queue import SplitQueue, split_order
@@ -46,7 +48,9 @@ class Run:
 
     def work(self, worker, steps, killed):
         task = types.SimpleNamespace(index=worker, state=TaskState(), desired=DesiredState())
-        task.ask = lambda *args: self.ask(worker, *args)
+        task.splits, task.barrier = (
+            rpc.stub(group, lambda *args: self.ask(worker, *args)) for group in (Splits, Barrier)
+        )
         own = stream.BatchStream(task, 0, self.read, self.batch_size, self.seed)
         try:
             for _ in range(steps):

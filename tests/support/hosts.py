@@ -13,10 +13,10 @@ from pathlib import Path
 from yarn_bootstrap.agent import main
 from yarn_bootstrap.agent.zygote import Zygote
 from yarn_bootstrap.protocol import rpc
-from yarn_bootstrap.protocol.config import Limits, Request
+from yarn_bootstrap.protocol.config import RunConfig, RunInfo
 from yarn_bootstrap.protocol.ipc import die_with_parent
 from yarn_bootstrap.protocol.messages import SCALE_KEY, Container
-from yarn_bootstrap.protocol.store import MemoryStore, RemoteStore
+from yarn_bootstrap.protocol.store import MemoryStore, connect_store
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.loop import Supervisor
 
@@ -120,15 +120,14 @@ def supervise(hub, job, *args):
 
     store, coordinator = MemoryStore(), Coordinator()
     server = rpc.Server(SUPERVISOR, store.methods() | coordinator.methods("hosts"), SECRET)
-    request = Request(job, list(args), limits=Limits(heartbeat_timeout=8))
-    run_info = request.run_info("hosts", str(Path("model").absolute()), False, SUPERVISOR)
-    watch(Supervisor(run_info, "hosts", request.policy(), store, Hosts(hub, store), coordinator).run(None, watch))
+    info = RunInfo("hosts", RunConfig(job, args, heartbeat_timeout=8), str(Path("model").absolute()), False, SUPERVISOR)
+    watch(Supervisor(info, store, Hosts(hub, store), coordinator, {}).run(watch))
     server.close()
 
 
 def contain(name, role, host):
     zygote = Zygote(Path(name))
-    main.serve(RemoteStore(SUPERVISOR, SECRET), name, role, host, SECRET, zygote.revive, Path(name))
+    main.serve(connect_store(SUPERVISOR, SECRET), name, role, host, SECRET, zygote.revive, Path(name))
 
 
 if __name__ == "__main__":

@@ -91,13 +91,13 @@ class Live(Started):
         self.name, self._run = name, None
 
     def status(self):
-        from yarn_bootstrap.client import registry, run
+        from yarn_bootstrap.client import lookup, registry
         from yarn_bootstrap.protocol.status import blank
 
         entry = next((entry for entry in registry.entries() if entry.name == self.name), None)
         if not (entry and entry.address):
             return blank(None)
-        self._run = self._run or run.Run(entry)
+        self._run = self._run or lookup.connect(entry)
         self._run.entry = entry
         return self._run._live() or blank(entry.id)
 

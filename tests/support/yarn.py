@@ -7,7 +7,7 @@ import urllib.request
 import skein
 
 from support.runs import until
-from yarn_bootstrap.client.yarn.driver import Driver
+from yarn_bootstrap.client.yarn.driver import shared
 from yarn_bootstrap.protocol.skein_app import Application
 
 
@@ -37,9 +37,9 @@ def idle_application():
     never = skein.Service(skein.Resources(128, 1), "true", **nowhere)
     worker = skein.Service(skein.Resources(128, 1), "true", instances=0, depends=["never"])
     spec = skein.ApplicationSpec(services={"never": never, "worker": worker}, master=skein.Master(script="sleep 900"))
-    with Driver() as driver:
-        app_id = driver.client.submit(spec)
-        try:
-            yield Application(driver.client.connect(app_id).address, app_id)
-        finally:
-            driver.client.kill_application(app_id)
+    driver = shared()
+    app_id = driver.client.submit(spec)
+    try:
+        yield Application(driver.client.connect(app_id).address, app_id)
+    finally:
+        driver.client.kill_application(app_id)

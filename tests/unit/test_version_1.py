@@ -9,7 +9,7 @@ from yarn_bootstrap.data.mnist import SAMPLE
 from yarn_bootstrap.data.splits import make_plan
 from yarn_bootstrap.data.tables.directory import find_files, find_parts
 from yarn_bootstrap.predict import destination
-from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.rundir import checkpoints, exports, init_from, logs, name_claims, record
 from yarn_bootstrap.supervisor.coordinator.split_queue import split_order
 
@@ -53,7 +53,7 @@ def test_the_export_leads_to_its_run_and_checkpoint(folder):
 def test_the_name_claim_is_found_and_matches_the_same_submission(folder):
     claim = name_claims.newest("nightly")
     assert claim.run()["id"] == "application_1700000000000_0001"
-    config = Request("yarn_jobs.ymnist", ["--epochs=2"], "nightly", variables={"TZ": "UTC"})
+    config = RunConfig("ymnist", ["--epochs=2"], name="nightly", set_env={"TZ": "UTC"})
     ours = fingerprint.of(config, "environment/bin/python", {}, {})
     assert (ours.asked, ours.provenance) == (claim.fields()["asked"], claim.fields()["made_of"])
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from yarn_bootstrap.agent.loop import Task
 from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.coordinator import Log
 from yarn_bootstrap.protocol.messages import DesiredState, Phase, TaskState
 
 BACKLOG_BYTES = 4 << 20  # at one look. Of more than this, the middle is left out
-CALL_SECONDS = 3
 
 
 class Output:
@@ -37,21 +37,22 @@ class Output:
 
 
 class Relayed:
-    """A task whose output goes out before each report, so that a run never ends ahead of its log."""
+    """A task whose output goes out before each heartbeat, so that a run never ends ahead of its log."""
 
-    def __init__(self, task: Task, output: Output, coordinator: rpc.Client, member: tuple[str, int, str]) -> None:
-        self._task, self._output, self._coordinator, self._seat = task, output, coordinator, member
+    def __init__(self, task: Task, output: Output, log: Log, slot: tuple[str, int, str]) -> None:
+        self._task, self._output, self._log, self._slot = task, output, log, slot
         self._unsent: list[str] = []
         self._is_failing = False
-        self.state: TaskState = task.state
+
+    @property
+    def state(self) -> TaskState:
+        return self._task.state
 
     def reconcile(self, desired: DesiredState) -> None:
         self._task.reconcile(desired)
-        self.state = self._task.state
 
     def listen(self, seconds: float) -> None:
         self._task.listen(seconds)
-        self.state = self._task.state
         self._send()  # what an earlier call could not
         if not self._unsent:
             self._unsent = self._output.new_lines(partial=self.state.phase in (Phase.DONE, Phase.LEFT, Phase.FAILED))
@@ -60,7 +61,7 @@ class Relayed:
     def _send(self) -> None:
         try:
             if self._unsent:
-                self._coordinator.call("log", *self._seat, self._output.position, self._unsent, seconds=CALL_SECONDS)
+                self._log.log(*self._slot, self._output.position, self._unsent)
             self._unsent, self._is_failing = [], False
         except rpc.Unreachable as error:
             if not self._is_failing:

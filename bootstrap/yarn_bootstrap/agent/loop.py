@@ -1,29 +1,32 @@
-"""The part of a container that outlives its tasks: it holds the slot, beats, and obeys the supervisor."""
+"""The part of a container that outlives its tasks: it sends heartbeats, and does what the supervisor wants."""
 
-import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from yarn_bootstrap.errors import ClusterError
 from yarn_bootstrap.protocol import messages, rpc
-from yarn_bootstrap.protocol.messages import DesiredState, Heartbeat, Phase, RunInfo, TaskState
+from yarn_bootstrap.protocol.config import RunInfo
+from yarn_bootstrap.protocol.messages import DesiredState, Heartbeat, Phase, TaskState
 from yarn_bootstrap.protocol.store import Store
 from yarn_bootstrap.waiting import wait_for
 
 HEARTBEAT_SECONDS = 0.5
-EAGER_SECONDS = 0.1  # between looks at the orders, while new ones are due
+EAGER_SECONDS = 0.1  # between looks at the desired state, while a change is due
 RUN_INFO_SECONDS = 900
 
 
 class Task(Protocol):
     """The process that runs the job in this container."""
 
-    state: TaskState
+    @property
+    def state(self) -> TaskState: ...
 
     def reconcile(self, desired: DesiredState) -> None:
-        """Start, replace or end the process, or pass the orders on to it."""
+        """Start, replace or end the process, or pass this on to it."""
 
     def listen(self, seconds: float) -> None:
         """Bring `state` up to date. Returns early when the phase changes."""
@@ -31,33 +34,44 @@ class Task(Protocol):
 
 def await_run_info(store: Store) -> RunInfo:
     found = wait_for("the run's supervisor", lambda: store.get(messages.RUN_INFO_KEY), RUN_INFO_SECONDS, EAGER_SECONDS)
-    return RunInfo(**found)
+    return RunInfo.from_json(found)
 
 
-def serve(
-    store: Store, container: str, member: Heartbeat, task: Task, retry_seconds: float, leave: Callable[[], bool]
-) -> DesiredState:
-    """Report and obey until dismissed, or until `leave()` holds once a report is out. Returns the last orders."""
-    answered_at = time.monotonic()
-    sent_at, sent_phase = 0.0, ""
-    while True:
-        now, leaving = time.monotonic(), leave()
+@dataclass
+class Agent:
+    store: Store
+    container: str
+    identity: Heartbeat  # its slot and its host
+    task: Task
+    retry_seconds: float  # for which the store may be out of reach
+    _answered_at: float | None = None
+    _sent_at: float = -math.inf
+    _sent_phase: str = ""
+
+    def serve(self, leave: Callable[[], bool] = lambda: False) -> DesiredState:
+        """Until it is dismissed, or until `leave()` holds once a heartbeat is out. Returns what it was told last."""
+        while not (last := self.tick(time.monotonic(), leave())):
+            is_settled = self.task.state.phase in (Phase.RUNNING, Phase.DONE)
+            self.task.listen(HEARTBEAT_SECONDS if is_settled else EAGER_SECONDS)
+        return last
+
+    def tick(self, now: float, leaving: bool = False) -> DesiredState | None:
+        """Send a heartbeat if one is due, and do what the supervisor wants. Returns that if it is the end."""
+        state = self.task.state
+        self._answered_at = self._answered_at or now
         try:
-            if leaving or task.state.phase != sent_phase or now - sent_at >= HEARTBEAT_SECONDS:
-                member.sequence += 1
-                store.put(
-                    messages.HEARTBEAT_PREFIX + container, dataclasses.asdict(member) | dataclasses.asdict(task.state)
-                )
-                sent_at, sent_phase = now, task.state.phase
-            desired = DesiredState(**store.get(messages.DESIRED_PREFIX + container) or {})
-            answered_at = now
+            if leaving or state.phase != self._sent_phase or now - self._sent_at >= HEARTBEAT_SECONDS:
+                self.identity.sequence += 1
+                self.store.put(messages.HEARTBEAT_PREFIX + self.container, vars(self.identity) | vars(state))
+                self._sent_at, self._sent_phase = now, state.phase
+            desired = DesiredState(**self.store.get(messages.DESIRED_PREFIX + self.container) or {})
         except rpc.Unreachable as error:
-            if error.gone or time.monotonic() - answered_at > retry_seconds:
+            if error.gone or now - self._answered_at > self.retry_seconds:
                 return DesiredState(exit_code=ClusterError.exit_code, reason=f"lost the run's supervisor: {error}")
             logging.warning("%s; trying again", error)
-        else:
-            if leaving or desired.exit_code is not None:
-                return desired
-            task.reconcile(desired)
-        settled = task.state.phase in (Phase.RUNNING, Phase.DONE)
-        task.listen(HEARTBEAT_SECONDS if settled else EAGER_SECONDS)
+            return None
+        self._answered_at = now
+        if leaving or desired.exit_code is not None:
+            return desired
+        self.task.reconcile(desired)
+        return None

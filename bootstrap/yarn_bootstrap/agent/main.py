@@ -1,6 +1,6 @@
 """What runs in a container, on YARN or on this machine: an agent, and the tasks that it has forked."""
 
-import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -12,8 +12,11 @@ from yarn_bootstrap.agent.process import ForkedTask
 from yarn_bootstrap.agent.zygote import Zygote
 from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.protocol.addresses import LOCAL_HOST
+from yarn_bootstrap.protocol.coordinator import Log
 from yarn_bootstrap.protocol.messages import Heartbeat
-from yarn_bootstrap.protocol.store import RemoteStore, Store, claim_slot
+from yarn_bootstrap.protocol.store import Store, claim_slot, connect_store
+
+LOG_SECONDS = 3
 
 
 def on_yarn() -> int:
@@ -36,7 +39,7 @@ def on_yarn() -> int:
 
 
 def on_this_machine(folder: Path, container: str, role: str) -> int:
-    store = RemoteStore(f"unix:{folder}/supervisor")
+    store = connect_store(f"unix:{folder}/supervisor")
     return serve(store, container, role, LOCAL_HOST, "", lambda: str(folder / "zygote"), folder)
 
 
@@ -53,15 +56,17 @@ def serve(
     """Hold a slot until dismissed. `zygote` returns the path of the socket at which tasks are forked."""
     index = claim_slot(store, role, container)
     run_info = loop.await_run_info(store)
-    request = {"run_info": dataclasses.asdict(run_info), "secret": secret, "slot": [role, index, host]}
-    task = ForkedTask(zygote, request, scratch, run_info.heartbeat_timeout)
+    request = {"run_info": run_info.to_json(), "secret": secret, "slot": [role, index, host]}
+    task = ForkedTask(zygote, request, scratch, run_info)
     try:
-        member = Heartbeat(role=role, index=index, host=host)
         watched: loop.Task = task
         if output:
-            coordinator = rpc.Client(run_info.coordinator, "the run's supervisor", secret)
-            watched = Relayed(task, output, coordinator, (role, index, container))
-        desired = loop.serve(store, container, member, watched, 3 * run_info.heartbeat_timeout, leave=lambda: False)
+            log = rpc.Client(run_info.coordinator, "the run's supervisor", secret)
+            watched = Relayed(
+                task, output, rpc.stub(Log, functools.partial(log.call, seconds=LOG_SECONDS)), (role, index, container)
+            )
+        identity = Heartbeat(role=role, index=index, host=host)
+        desired = loop.Agent(store, container, identity, watched, 3 * run_info.config.heartbeat_timeout).serve()
     finally:
         task.end()
     if run_info.on_cluster:

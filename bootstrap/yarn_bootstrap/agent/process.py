@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from yarn_bootstrap.protocol import ipc
+from yarn_bootstrap.protocol.config import RunInfo
 from yarn_bootstrap.protocol.ipc import DUMP_SIGNAL
 from yarn_bootstrap.protocol.messages import DesiredState, Fault, Phase, TaskState
 
@@ -50,11 +51,10 @@ class OwnTask:
 class ForkedTask:
     """One process after another, each forked by the zygote, which also reaps it and ends it when we hang up."""
 
-    def __init__(
-        self, zygote: Callable[[], str], request: dict[str, Any], scratch: Path, frozen_seconds: float
-    ) -> None:
+    def __init__(self, zygote: Callable[[], str], request: dict[str, Any], scratch: Path, run_info: RunInfo) -> None:
         self.state = TaskState()
-        self._zygote, self._request, self._frozen_seconds = zygote, request, frozen_seconds
+        self._zygote, self._request, self._run_info = zygote, request, run_info
+        self._frozen_seconds = run_info.config.heartbeat_timeout
         self._desired = DesiredState()
         self._sockets: list[socket.socket] = []
         self._dump = tempfile.TemporaryFile("a+", dir=scratch)  # noqa: SIM115 (lives as long as we do)
@@ -112,7 +112,7 @@ class ForkedTask:
         self._alive_at = time.monotonic()
         self._told = dataclasses.replace(TaskState(**told), stacks=self.state.stacks)
         # It has not succeeded until it has exited: code after `start()` may still raise. A plain job has none.
-        ended = self._told.phase in (Phase.DONE, Phase.LEFT) and not self._request["run_info"]["plain"]
+        ended = self._told.phase in (Phase.DONE, Phase.LEFT) and not self._run_info.config.plain
         self.state = dataclasses.replace(self._told, phase=Phase.RUNNING if ended else self._told.phase)
 
     def _hear_zygote(self) -> None:
@@ -126,7 +126,7 @@ class ForkedTask:
             return
         if code == 0 and self._told.phase in (Phase.DONE, Phase.LEFT):
             self.state.phase = self._told.phase
-        elif code == 0 and self._request["run_info"]["plain"]:
+        elif code == 0 and self._run_info.config.plain:
             self.state.phase = Phase.DONE
         elif code is None:
             self._fail(Fault.KILLED, "the process that imports TensorFlow for it has died")
@@ -166,6 +166,6 @@ class ForkedTask:
         """All threads go to the log. The report gets the main thread, which faulthandler prints last, first."""
         self._dump.seek(0)
         dump = self._dump.read().partition("Extension modules:")[0].strip()
-        if self._request["run_info"]["on_cluster"]:  # a local task's log is the terminal
+        if self._run_info.on_cluster:  # a local task's log is the terminal
             print(dump, file=sys.stderr, flush=True)
         return "\n".join(reversed(dump.split("\n\n")))[:STACK_LIMIT]

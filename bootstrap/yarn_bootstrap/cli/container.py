@@ -5,6 +5,9 @@ import signal
 from pathlib import Path
 
 from yarn_bootstrap.agent import main as agent
+from yarn_bootstrap.protocol.commands import Output
+
+SETTINGS = Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,24 +5,27 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from yarn_bootstrap.cli import options
+from yarn_bootstrap.cli import flags
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.client.yarn import preflight, probe, spec
-from yarn_bootstrap.client.yarn.driver import Driver
+from yarn_bootstrap.client.yarn import preflight, probe
+from yarn_bootstrap.client.yarn.driver import shared
 from yarn_bootstrap.client.yarn.probe import Finding, finding
-from yarn_bootstrap.protocol.config import Limits
+from yarn_bootstrap.protocol.config import Limits, Placement
+from yarn_bootstrap.protocol.settings import seconds
 from yarn_bootstrap.storage import retry
 
 STORAGE_SECONDS = "15"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--queue", default="default")
+    parser.add_argument("--queue", default="default", help="the queue to check")
     parser.add_argument("--deep", action="store_true", help="also run a container, which tries a node")
     parser.add_argument("--env", help="with --deep: as for submit")
     parser.add_argument("--node-label", default="", metavar="LABEL", help="with --deep: as for submit")
     text = f"with --deep: seconds to wait for the container (default: {Limits.allocation_timeout})"
-    parser.add_argument("--timeout", type=options.seconds, default=Limits.allocation_timeout, metavar="N", help=text)
+    parser.add_argument(
+        "--timeout", type=flags.typed(seconds), default=Limits.allocation_timeout, metavar="N", help=text
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,7 +35,11 @@ def run(args: argparse.Namespace) -> int:
         findings.append(each)
         mark = {True: "ok", False: "FAILED", None: "skipped"}[each["ok"]]
         remedy = f"\n{'':9}{each['remedy']}" if each["remedy"] else ""
-        print(f"{mark:9}{each['name']}: {each['detail']}{remedy}", file=sys.stderr if args.json else None, flush=True)
+        print(
+            f"{mark:9}{each['name']}: {each['detail']}{remedy}",
+            file=sys.stderr if args.settings.json else None,
+            flush=True,
+        )
     failed = [each for each in findings if each["ok"] is False]
     summary = f"problems: {', '.join(each['name'] for each in failed)}" if failed else "no problems"
     emit(args, {"ok": not failed, "checks": findings}, summary)
@@ -59,17 +66,17 @@ def _findings(args: argparse.Namespace) -> Iterator[Finding]:
     if {"yarn", "ticket", "Skein's certificate"}.intersection(broken):
         yield from (attempt(name, str, *broken) for name in ("queue", "largest container", *["a node"] * args.deep))
         return
-    with Driver() as driver:
-        yield attempt("ResourceManager", lambda: f"its queues are {preflight.queue_names(driver.client)}")
-        yield attempt("queue", lambda: preflight.queue(driver.client, args.queue), "ResourceManager")
-        yield attempt("largest container", lambda: preflight.largest_container(driver.client), "ResourceManager")
-        if args.deep:
-            on_node: list[Finding] = []
+    driver = shared()
+    yield attempt("ResourceManager", lambda: f"its queues are {preflight.queue_names(driver.client)}")
+    yield attempt("queue", lambda: preflight.queue(driver.client, args.queue), "ResourceManager")
+    yield attempt("largest container", lambda: preflight.largest_container(driver.client), "ResourceManager")
+    if args.deep:
+        on_node: list[Finding] = []
 
-            def visit() -> str:
-                placement = spec.Placement({}, {}, queue=args.queue, node_label=args.node_label)
-                on_node.extend(probe.on_a_node(driver, placement, args.env, args.timeout))
-                return "it ran a container"
+        def visit() -> str:
+            placement = Placement(env=args.env, queue=args.queue, node_label=args.node_label)
+            on_node.extend(probe.on_a_node(driver, placement, args.timeout))
+            return "it ran a container"
 
-            yield attempt("a node", visit, "HDFS home", "queue", "largest container")
-            yield from on_node
+        yield attempt("a node", visit, "HDFS home", "queue", "largest container")
+        yield from on_node

@@ -1,7 +1,7 @@
 """Parses the command line, and turns known errors into one message and an exit code.
 
-A subcommand is a module with `add_arguments(parser)` and `run(args) -> int`. Only the chosen one is imported. Those
-that `api` offers also have `perform(args)`, which returns the result in place of printing it.
+A subcommand is a module with `run(args) -> int`. It may have `add_arguments(parser)`, and a class `SETTINGS` whose
+fields become flags, and then `args.settings`. Only the chosen module is imported.
 """
 
 import argparse
@@ -11,11 +11,13 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 from typing import NoReturn
 
-from yarn_bootstrap.cli import login, settings
+from yarn_bootstrap.cli import flags
+from yarn_bootstrap.client import login
 from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, BootstrapError, UsageError
+from yarn_bootstrap.protocol.commands import Access
+from yarn_bootstrap.protocol.status import blank
 
 COMMANDS = {
     "run": "train on this machine",
@@ -38,7 +40,6 @@ COMMANDS = {
     "container": "in a Skein spec: the script of each ps and worker",
 }
 TAKE_A_JOB = ("run", "submit", "master")
-NEED_NO_LOGIN = ("pack", "minicluster", "master", "container")
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,39 +57,28 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             print(usage)
             raise SystemExit(0)
         raise UsageError(f"no such command: {' '.join(argv[:2])}\n{usage}" if argv else f"name a command\n{usage}")
-    parser, _ = parser_of(name)
     own, job_args = list(argv[len(name.split()) :]), []
     if name in TAKE_A_JOB and "--" in own:
         own, job_args = own[: own.index("--")], own[own.index("--") + 1 :]
-    return parse_own(parser, own, job_args)
-
-
-def parser_of(name: str) -> tuple[Parser, ModuleType]:
-    module = importlib.import_module(f"yarn_bootstrap.cli.{name.replace(' ', '_')}")
-    parser = Parser(prog=f"yarn-bootstrap {name}", description=module.__doc__, allow_abbrev=False)
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    parser.set_defaults(command=module.run)
-    module.add_arguments(parser)
-    if name not in NEED_NO_LOGIN:
-        login.add_arguments(parser)
-    return parser, module
-
-
-def parse_own(parser: Parser, own: list[str], job_args: list[str]) -> argparse.Namespace:
-    """What a settings file says comes first, so that flags win."""
-    args = parser.parse_args(own, argparse.Namespace(job_args=job_args))
-    if (path := getattr(args, "config", None)) is not None:
-        given = settings.load(path)
-        job, first_args = given.pop("job", None), given.pop("args", [])
-        try:
-            flags, job_args = settings.to_flags(parser, given), [*settings.to_job_args(first_args), *job_args]
-            args = parser.parse_args([*flags, *own], argparse.Namespace(job_args=job_args))
-        except UsageError as error:
-            raise UsageError(f"--config {path}: {error}") from None
-        args.job = args.job or (job and str(job))
-    if getattr(args, "job", "") is None:
-        parser.error("the following arguments are required: JOB")
+    parser = parser_of(name)
+    args = parser.parse_args([_with_dashes(parser, arg) for arg in own], argparse.Namespace(args=job_args))
+    args.settings = args.kind.from_mapping(flags.given(args, args.kind, name), name)
     return args
+
+
+def parser_of(name: str) -> Parser:
+    module = importlib.import_module(f"yarn_bootstrap.cli.{name.replace(' ', '.')}")
+    parser = Parser(prog=f"yarn-bootstrap {name}", description=module.__doc__, allow_abbrev=False)
+    parser.set_defaults(command=module.run, kind=(kind := getattr(module, "SETTINGS", Access)))
+    if hasattr(module, "add_arguments"):
+        module.add_arguments(parser)
+    flags.add(parser, kind, name)
+    return parser
+
+
+def _with_dashes(parser: Parser, arg: str) -> str:
+    flag, equals, value = arg.partition("=")
+    return dashed + equals + value if (dashed := flag.replace("_", "-")) in parser._option_string_actions else arg
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -97,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
     try:
         args = parse(argv)
-        with login.applied(args):
+        with login.applied(args.settings):
             return args.command(args)
     except KeyboardInterrupt:
         message, code = "interrupted", INTERRUPTED_EXIT_CODE
@@ -107,10 +97,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, code = str(error), BootstrapError.exit_code
     print(f"error: {message}", file=sys.stderr)
     if "master" in argv[:1]:
-        importlib.import_module("yarn_bootstrap.supervisor.yarn").fail_application(message)
-    if "--json" in (argv[: argv.index("--")] if "--" in argv else argv):
-        from yarn_bootstrap.protocol.status import blank
+        from yarn_bootstrap.cli import master
 
+        master.fail(message)
+    if "--json" in (argv[: argv.index("--")] if "--" in argv else argv):
         failed = {"state": "failed", "error": message, "exit_code": code}
         print(json.dumps(blank(None, **failed) if set(argv[:1]) <= set(TAKE_A_JOB) else failed))
     return code

@@ -2,14 +2,18 @@
 
 import argparse
 
-from yarn_bootstrap.cli import options
-from yarn_bootstrap.protocol.config import resolve_job
+from yarn_bootstrap.cli import flags
+from yarn_bootstrap.protocol.commands import Output
+from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.supervisor import main as supervisor
+
+SETTINGS = Output  # the run's own can be checked only with the spec at hand
+fail = supervisor.fail_application
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_job(parser)
+    flags.add(parser, RunConfig, "master")
 
 
 def run(args: argparse.Namespace) -> int:
-    return supervisor.supervise(resolve_job(args.job), args.job_args, **options.supervisor_settings(args))
+    return supervisor.supervise(flags.given(args, RunConfig, "master"))

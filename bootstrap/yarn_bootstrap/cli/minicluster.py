@@ -8,6 +8,9 @@ from yarn_bootstrap.cli.output import emit
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.minicluster import MiniCluster, Options
 from yarn_bootstrap.minicluster.jars import cache_folder
+from yarn_bootstrap.protocol.commands import Output
+
+SETTINGS = Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

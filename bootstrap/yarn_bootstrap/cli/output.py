@@ -2,9 +2,21 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Mapping
+
+from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE
+from yarn_bootstrap.protocol.status import Status
 
 
 def emit(args: argparse.Namespace, result: Mapping[str, object], text: str) -> None:
     """Print a command's result. Call it once."""
-    print(json.dumps(result) if args.json else text, flush=True)
+    print(json.dumps(result) if args.settings.json else text, flush=True)
+
+
+def conclude(args: argparse.Namespace, status: Status, text: str, interrupted: bool = False) -> int:
+    """Print the result of a run that was followed, with its first cause last, and return the exit code."""
+    emit(args, status, text)
+    if status["error"]:
+        print(f"error: {status['error']}", file=sys.stderr)
+    return INTERRUPTED_EXIT_CODE if interrupted and status["state"] == "stopped" else status["exit_code"] or 0

@@ -6,6 +6,9 @@ from pathlib import Path
 from yarn_bootstrap.cli.output import emit
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.packaging.pack import ARCHIVE_NAME, default_destination, pack
+from yarn_bootstrap.protocol.commands import Output
+
+SETTINGS = Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,18 +10,19 @@ import webbrowser
 from pathlib import Path
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cli import options
+from yarn_bootstrap.cli import flags
 from yarn_bootstrap.cli.output import emit
-from yarn_bootstrap.client import run as runs
+from yarn_bootstrap.client import lookup
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.protocol.ipc import die_with_parent
+from yarn_bootstrap.protocol.settings import count
 from yarn_bootstrap.ui import tensorboard
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run(parser)
+    flags.add_run(parser)
     parser.add_argument("--logdir", metavar="DIR", help="where the job writes events (default: with its checkpoints)")
-    parser.add_argument("--port", type=options.count, help="default: 6006, or the next that is free")
+    parser.add_argument("--port", type=flags.typed(count), help="default: 6006, or the next that is free")
     parser.add_argument("--owned", action="store_true", help=argparse.SUPPRESS)  # by a run's supervisor
 
 
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _checkpoints_of(name: str) -> str:
     if "/" in name and storage.stat(folder := storage.qualify(name, on_cluster=False)):
         return folder
-    with runs.find(name) as found:
-        if not (ckp_dir := found.entry.ckp_dir or found.status()["ckp_dir"]):
-            raise UsageError(f"{found.entry.id} has no checkpoint directory yet")
-    return str(ckp_dir)
+    found = lookup.find(name)
+    if not (ckp_dir := found.entry.ckp_dir or found.status()["ckp_dir"]):
+        raise UsageError(f"{found.entry.id} has no checkpoint directory yet")
+    return ckp_dir

@@ -1,12 +1,13 @@
 """Follows a run to its end, and passes on the wish to stop it."""
 
-import math
-import sys
 import time
+from collections.abc import Callable, Iterator
 
+from yarn_bootstrap.client.connection import Connection
 from yarn_bootstrap.client.interrupts import Interrupts
-from yarn_bootstrap.client.run import Run
 from yarn_bootstrap.errors import ClusterError
+from yarn_bootstrap.progress import say
+from yarn_bootstrap.protocol.commands import Waiting
 from yarn_bootstrap.protocol.status import LIVE_STATES, TIMED_OUT, Status
 from yarn_bootstrap.ui.terminal import Display
 
@@ -16,56 +17,61 @@ DETACH_SECONDS = 30
 
 
 def follow(
-    run: Run, interrupts: Interrupts, allocation_timeout: float, detach: bool = False, timeout: float = math.inf
+    run: Connection,
+    limits: Waiting,
+    interrupts: Interrupts,
+    watch: Callable[[Status], object] | None = None,
+    detach: bool = False,
 ) -> Status:
     """Block until the run is over. One interrupt stops it with a checkpoint, as `timeout` does, and a second kills it.
 
     With `detach`, return as soon as its master answers, so that later commands know where that is.
     """
+    if run.entry.state not in LIVE_STATES:
+        return run.status()
     try:
-        return _follow(run, interrupts, allocation_timeout, detach, timeout)
+        with Display() as display:
+            for status, seconds in _statuses(run, limits.timeout, interrupts, display):
+                (watch or display.show)(status)
+                if status["state"] not in LIVE_STATES:
+                    break
+                if detach and not interrupts.count and (run.entry.address or seconds > DETACH_SECONDS):
+                    return status
+                if not (status["wanted"] or run.entry.address) and seconds > limits.allocation_timeout:
+                    run.kill()
+                    run.entry.update(state="failed")
+                    raise ClusterError(
+                        f"YARN did not start the master of {run.entry.id} in {limits.allocation_timeout:g} s"
+                        " (--allocation-timeout), so it was withdrawn. The queue may be full."
+                    )
+        run.await_end()
+        return status
     except Exception:
         if run.entry.state in LIVE_STATES:
-            print(f"{run.entry.id} may still run. To end it: yarn-bootstrap stop {run.entry.id}", file=sys.stderr)
+            say(f"{run.entry.id} may still run. To end it: yarn-bootstrap stop {run.entry.id}")
         raise
 
 
-def _follow(run: Run, interrupts: Interrupts, allocation_timeout: float, detach: bool, timeout: float) -> Status:
-    if run.entry.state not in LIVE_STATES:
-        return run.status()
+def _statuses(
+    run: Connection, timeout: float, interrupts: Interrupts, display: Display
+) -> Iterator[tuple[Status, float]]:
+    """Each with the seconds since the first was asked for."""
     began = answered_at = time.monotonic()
-    with Display() as display:
-        while True:
-            try:
-                if interrupts.count > 1:
-                    display.say_once(f"killing {run.entry.id}")
-                    run.kill()
-                elif interrupts.count:
-                    display.say_once(f"stopping {run.entry.id}, with a checkpoint; Ctrl-C again kills it at once")
-                    run.ask_to_stop()
-                elif time.monotonic() - began > timeout:
-                    display.say_once(TIMED_OUT)
-                    run.ask_to_stop(TIMED_OUT)
-                status = run.status()
-                answered_at = time.monotonic()
-            except ClusterError as error:
-                if interrupts.count > 1 or time.monotonic() - answered_at > OUTAGE_SECONDS:
-                    raise
-                display.say_once(f"{error}; trying again")
-                time.sleep(POLL_SECONDS)
-                continue
-            display.show(status)
-            if status["state"] not in LIVE_STATES:
-                break
-            if detach and not interrupts.count and (run.entry.address or time.monotonic() - began > DETACH_SECONDS):
-                return status
-            if not (status["wanted"] or run.entry.address) and time.monotonic() - began > allocation_timeout:
+    while True:
+        try:
+            if interrupts.count > 1:
+                display.say_once(f"killing {run.entry.id}")
                 run.kill()
-                run.entry.update(state="failed")
-                raise ClusterError(
-                    f"YARN did not start the master of {run.entry.id} in {allocation_timeout:g} s"
-                    " (--allocation-timeout), so it was withdrawn. The queue may be full."
-                )
-            time.sleep(POLL_SECONDS)
-    run.await_yarn()
-    return status
+            elif interrupts.count:
+                display.say_once(f"stopping {run.entry.id}, with a checkpoint; Ctrl-C again kills it at once")
+                run.ask_to_stop()
+            elif time.monotonic() - began > timeout:
+                display.say_once(TIMED_OUT)
+                run.ask_to_stop(TIMED_OUT)
+            yield run.status(), time.monotonic() - began
+            answered_at = time.monotonic()
+        except ClusterError as error:
+            if interrupts.count > 1 or time.monotonic() - answered_at > OUTAGE_SECONDS:
+                raise
+            display.say_once(f"{error}; trying again")
+        time.sleep(POLL_SECONDS)

@@ -1,11 +1,14 @@
-"""Runs a job on this machine: the supervisor in this process, and a process in place of each container."""
+"""Runs a job on this machine: the supervisor, and a process in place of each container."""
 
 import contextlib
+import json
+import logging
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,21 +19,28 @@ from yarn_bootstrap.agent.log_relay import Output
 from yarn_bootstrap.agent.zygote import Zygote
 from yarn_bootstrap.client import registry
 from yarn_bootstrap.client.interrupts import Interrupts
-from yarn_bootstrap.packaging import code as shipping
+from yarn_bootstrap.data.tables.directory import check_data
+from yarn_bootstrap.errors import ClusterError
 from yarn_bootstrap.packaging import provenance
+from yarn_bootstrap.packaging.code import local_paths
 from yarn_bootstrap.packaging.job_lookup import check_job, require_tensorflow
-from yarn_bootstrap.protocol import job_args, messages, rpc
+from yarn_bootstrap.progress import say
+from yarn_bootstrap.protocol import job_args, rpc
 from yarn_bootstrap.protocol.addresses import LOCAL_HOST
-from yarn_bootstrap.protocol.config import RUNS_FOLDER, Request
-from yarn_bootstrap.protocol.messages import Container
+from yarn_bootstrap.protocol.config import RUNS_FOLDER, Placement, RunConfig, RunInfo
+from yarn_bootstrap.protocol.messages import STOP_KEY, Container, new_local_id
 from yarn_bootstrap.protocol.status import Status
 from yarn_bootstrap.protocol.store import MemoryStore
+from yarn_bootstrap.rundir import record
+from yarn_bootstrap.storage import documents
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.dashboards import Dashboards
 from yarn_bootstrap.supervisor.loop import Supervisor
-from yarn_bootstrap.supervisor.policy.machine import STOPPED, Policy
 from yarn_bootstrap.ui import tensorboard
 from yarn_bootstrap.ui.terminal import Display
+from yarn_bootstrap.waiting import wait_for
+
+START_SECONDS = 120
 
 
 @dataclass
@@ -80,46 +90,74 @@ class LocalContainers:
         return found
 
 
-def show_help(request: Request) -> NoReturn:
+def show_help(config: RunConfig) -> NoReturn:
     """Let the job itself list its flags."""
-    job = [request.job] if request.job.endswith(".py") else ["-m", request.job]
+    job = [config.entry_point] if config.is_file else ["-m", config.entry_point]
     os.execv(sys.executable, [sys.executable, *job, "--help"])
 
 
-def run(request: Request, code: Sequence[str], interrupts: Interrupts) -> Status:
-    """Block until the run is over. One interrupt stops it with a checkpoint, and a second at once."""
+def _search_path(config: RunConfig, scratch: Path) -> list[str]:
+    return [*local_paths(config.code, scratch), *([] if config.is_file else [str(Path.cwd())])]
+
+
+def check(config: RunConfig) -> None:
+    """Refuse what is sure to fail."""
     require_tensorflow()
-    if request.tensorboard:
+    if config.tensorboard:
         tensorboard.require()
+    with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-") as scratch:
+        check_job(config.entry_point, _search_path(config, Path(scratch)))
+    job_args.path_flag(config.job_args, "ckp_dir", on_cluster=False)
+    check_data(*job_args.data_flags(config.job_args, on_cluster=False))
+
+
+def start(config: RunConfig) -> registry.Entry:
+    """Supervise it in a new process, which the caller's signals and end do not touch. Returns once that answers."""
+    entry = registry.Entry(new_local_id())
+    entry.logs.mkdir(mode=0o700, parents=True)
+    with (path := entry.logs / "supervisor.log").open("ab") as log:
+        command = [sys.executable, "-P", "-m", __name__, entry.id]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+    given = json.dumps(config.changed(RunConfig)).encode()
+    threading.Thread(target=process.communicate, args=(given,), name=entry.id, daemon=True).start()  # and reaps it
+
+    def registered() -> registry.Entry | None:
+        if process.poll() is not None and not entry.file.exists():
+            raise ClusterError(f"the supervisor of {entry.id} could not start:\n{path.read_text()[-2000:]}")
+        return registry.read(entry.file) if entry.file.exists() else None
+
+    try:
+        return wait_for(f"the supervisor of {entry.id} to start", registered, START_SECONDS, every=0.02)
+    except BaseException:
+        process.kill()
+        raise
+
+
+def supervise(config: RunConfig, run_id: str, interrupts: Interrupts) -> Status:
+    """Block until the run is over. One interrupt stops it with a checkpoint, and a second at once."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="yarn-bootstrap-")))  # ours alone to open
-        with interrupts.immediate():
-            search = [*shipping.local_paths(code, folder), *([] if request.job.endswith(".py") else [str(Path.cwd())])]
-            check_job(request.job, search)
-            job_args.check_data(request.args, on_cluster=False)
-            ckp_dir = job_args.path_flag(request.args, "ckp_dir", on_cluster=False)
-            known = provenance.of_request(request, code, False, [str(Path.cwd())]) | provenance.of_environment()
-
-        entry = registry.Entry(messages.new_local_id(), request.title, f"unix:{folder}/supervisor")
-        logs = registry.home() / "logs" / entry.id
-        logs.mkdir(mode=0o700, parents=True)
-        import_log = stack.enter_context((logs / "tensorflow-import.log").open("ab"))
-        zygote = Zygote(folder, import_log, search, request.task_variables)
+        entry = registry.Entry(run_id, config.title, f"unix:{folder}/supervisor")
+        entry.logs.mkdir(mode=0o700, parents=True, exist_ok=True)
+        import_log = stack.enter_context((entry.logs / "tensorflow-import.log").open("ab"))
+        zygote = Zygote(folder, import_log, _search_path(config, folder), config.task_variables)
         stack.callback(zygote.close)
         store, coordinator = MemoryStore(), Coordinator()
-        stack.callback(rpc.Server(entry.address, store.methods() | coordinator.methods(entry.id)).close)
-        containers = LocalContainers(folder, logs, store, zygote)
+        stack.callback(rpc.Server(entry.address, store.methods() | coordinator.methods(run_id)).close)
+        containers = LocalContainers(folder, entry.logs, store, zygote)
         stack.callback(containers.close)
         entry.save()
-
-        default_dir = storage.qualify(f"{RUNS_FOLDER}/{entry.id}", on_cluster=False)
-        run_info = request.run_info(entry.id, default_dir, False, entry.address)
-        policy = Policy.of(request, start_hint=f"\n  Its log is in {logs}")
-        display = stack.enter_context(Display())
-        display.say(f"{entry.name} runs on this machine as {entry.id}")
-        supervisor = Supervisor(run_info, entry.name, policy, store, containers, coordinator)
-        supervisor.provenance.known = known
-        dashboards = stack.enter_context(Dashboards(supervisor, request))
+        info = RunInfo(
+            run_id, config, storage.qualify(f"{RUNS_FOLDER}/{run_id}", on_cluster=False), False, entry.address
+        )
+        known = provenance.of_config(config, False, [str(Path.cwd())]) | provenance.of_environment()
+        supervisor = Supervisor(
+            info, store, containers, coordinator, known, start_hint=f"\n  Its log is in {entry.logs}"
+        )
+        if ignored := config.changed(Placement):
+            supervisor.note(f"these settings are for YARN, and have no effect on this machine: {', '.join(ignored)}")
+        say(f"{entry.name} runs on this machine as {run_id}")
+        display, dashboards = stack.enter_context(Display()), stack.enter_context(Dashboards(supervisor))
         slots: dict[str, tuple[str, int]] = {}
 
         def relay(status: Status, over: bool) -> None:
@@ -127,21 +165,28 @@ def run(request: Request, code: Sequence[str], interrupts: Interrupts) -> Status
             for container, (role, index) in slots.items():
                 coordinator.log.add(role, index, container, lines := containers.new_output(container, partial=over))
                 for line in lines:
-                    display.say(f"[{role} {index}] {line}")
+                    say(f"[{role} {index}] {line}")
 
-        def watch(status: Status, over: bool = False) -> None:
+        def watch(status: Status) -> None:
             entry.update(ckp_dir=status["ckp_dir"], state=status["state"])
-            relay(status, over)
+            relay(status, over=False)
             if status["state"] != "pending":
                 display.show(status)
-            if not over:
-                dashboards.watch(status)
-            if interrupts.count and not over:
+            dashboards.watch(status)
+            if interrupts.count:
                 display.say_once("stopping, with a checkpoint if the job can save one; Ctrl-C again ends it at once")
-                store.put(messages.STOP_KEY, True)
+                store.put(STOP_KEY, True)
             if interrupts.count > 1:
-                policy.outcome = policy.outcome or STOPPED
+                supervisor.abort()
 
-        status = supervisor.run(ckp_dir, watch, lambda: relay(supervisor.status(), over=True))
-        watch(status, over=True)
+        status = supervisor.run(watch, lambda: relay(supervisor.status(), over=True))
+        documents.write(str(entry.last_status), record.VERSION, status)
+        entry.update(ckp_dir=status["ckp_dir"], state=status["state"])
+        display.show(status)
         return status
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="warning: %(message)s")
+    with Interrupts() as signals:
+        supervise(RunConfig(**json.load(sys.stdin)), sys.argv[1], signals)

@@ -3,24 +3,33 @@
 import logging
 import re
 import shutil
-import subprocess
 import time
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.client import registry
-from yarn_bootstrap.client.run import Run
+from yarn_bootstrap.client.connection import Connection
 from yarn_bootstrap.errors import ClusterError
+from yarn_bootstrap.protocol.commands import LogChoice
+from yarn_bootstrap.protocol.messages import MASTER
 from yarn_bootstrap.protocol.status import LIVE_STATES
 from yarn_bootstrap.rundir import logs, record
-from yarn_bootstrap.rundir.logs import MASTER, Line
+from yarn_bootstrap.rundir.logs import Line
+from yarn_bootstrap.waiting import run_program
 
 POLL_SECONDS = 1
 YARN_SECONDS = 300
 _CONTAINER = re.compile(r"(ps|worker|evaluator)(\.[\w.]+?)?(?:_(\d+))?\.log")
 
 
-def lines(run: Run, follow: bool) -> Iterator[Line]:
+def lines(run: Connection, choice: LogChoice) -> Iterator[dict[str, Any]]:
+    for line in _all_lines(run, choice.follow):
+        if choice.role in (None, line.role) and choice.index in (None, line.task if line.role != MASTER else None):
+            yield dict(zip(("time", "role", "index", "container", "text"), line, strict=True))
+
+
+def _all_lines(run: Connection, follow: bool) -> Iterator[Line]:
     """With `follow`, until the run is over, which its own deadlines see to."""
     follower = None
     while True:
@@ -33,11 +42,11 @@ def lines(run: Run, follow: bool) -> Iterator[Line]:
         time.sleep(POLL_SECONDS)
     if not follower and status["state"] not in LIVE_STATES:
         logging.warning("%s left no log of its own, so tasks are numbered by their containers", run.entry.id)
-        yield from _from_yarn(run.entry.id) if run.entry.on_yarn else _from_this_machine(run.entry.id)
+        yield from _from_yarn(run.entry.id) if run.entry.on_yarn else _from_this_machine(run.entry.logs)
 
 
-def _from_this_machine(run_id: str) -> Iterator[Line]:
-    for path in sorted((registry.home() / "logs" / run_id).glob("*.log")):
+def _from_this_machine(folder: Path) -> Iterator[Line]:
+    for path in sorted(folder.glob("*.log")):
         if match := _CONTAINER.fullmatch(path.name):
             for text in path.read_text(errors="replace").splitlines():
                 yield Line(path.stat().st_mtime, match[1], int(match[3]), path.stem, text)
@@ -48,10 +57,7 @@ def _from_yarn(run_id: str) -> Iterator[Line]:
     command = ["yarn", "logs", "-applicationId", run_id]
     if not shutil.which("yarn"):
         raise ClusterError(f"only YARN has the logs of {run_id}. On a machine with Hadoop: {' '.join(command)}")
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=YARN_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise ClusterError(f"gave up after {YARN_SECONDS} s of waiting for {' '.join(command)}") from None
+    done = run_program(command, YARN_SECONDS)
     files = re.findall(r"^LogType:(\S+\.log)\n.*?^Log ?Contents:\n(.*?)^End of LogType:\1", done.stdout, re.M | re.S)
     if not files:
         said = (done.stderr + done.stdout).strip().splitlines()[-1:] or ["nothing"]

@@ -1,7 +1,7 @@
 """What every format gives the reader: runs of records that can be decoded, and stretches that cannot."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ MISSING = -1
 UNEVEN = -1
 
 Wanted = Mapping[str, Feature] | None  # None asks for all that the file has
+Columns = dict[str, np.ndarray]
 
 
 class Unreadable(Exception):
@@ -43,6 +44,11 @@ class ReadOptions:
             "".encode(self.encoding or "utf-8")
         except LookupError as error:
             raise UsageError(f"there is no text encoding called {self.encoding!r}") from error
+
+
+def read_options(settings: object) -> ReadOptions:
+    """From the attributes of those names."""
+    return ReadOptions(**{each.name: getattr(settings, each.name) for each in fields(ReadOptions)})
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A data file, and a part of one. Both are in the stored plan of splits."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,3 +32,11 @@ class Split(NamedTuple):
     def share(self, count: int, size: int) -> range:
         """Which of a file's `count` row groups, stripes or rows are this split's."""
         return range(-(-self.start * count // size), -(-self.end * count // size))
+
+
+def splits_at(starts: Sequence[int], size: int) -> list[Split]:
+    return [Split(0, start, end) for start, end in itertools.pairwise([*starts, size])]
+
+
+def even_splits(size: int, count: int) -> list[Split]:
+    return splits_at([size * part // count for part in range(count)], size)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from yarn_bootstrap.data.blocks import Columns
 from yarn_bootstrap.data.features import BYTES, Feature
-from yarn_bootstrap.training.input.shuffle_buffer import Columns
 
 LENGTH_SUFFIX = "_length"
 

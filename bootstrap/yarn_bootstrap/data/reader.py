@@ -13,12 +13,11 @@ from yarn_bootstrap.data.coerce import fit
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats.scan import Scanner
-from yarn_bootstrap.data.schema import SchemaInference, names_of, partition_cells, partition_features
+from yarn_bootstrap.data.schema import describe, names_of, partition_cells, partition_features, sample
 from yarn_bootstrap.data.splits import Plan
 from yarn_bootstrap.errors import DataError, UsageError
 
 SAMPLED_FILES = 3
-SAMPLED_BLOCKS = 2
 MAX_WARNINGS = 20
 
 
@@ -52,7 +51,7 @@ class Reader:
         self._warnings = itertools.count()
         partitions = partition_features(plan.files)
         if features is None:
-            stored = self._sample(Scanner(self._options), SAMPLED_FILES).features()
+            stored = sample(plan.files, Scanner(self._options), SAMPLED_FILES, skip_bad).features()
             features = {name: feature for name, feature in stored.items() if name not in partitions} | partitions
             wanted = features = _chosen(features, columns, "the data")
         elif not features or not all(isinstance(feature, Feature) for feature in features.values()):
@@ -61,7 +60,7 @@ class Reader:
             wanted = _chosen(features, columns, "this job")
             if needed := [name for name, each in features.items() if name not in wanted and each.default is None]:
                 raise UsageError(f"--columns leaves out {names_of(needed)}, for which this job has no default")
-            self._sample(Scanner(self._options, self._stored(wanted)), 1)
+            sample(plan.files, Scanner(self._options, self._stored(wanted)), 1, skip_bad)
         self.features = dict(features)
         self.partition_columns = [name for name in features if name in partitions]
         self._wanted = wanted
@@ -87,33 +86,6 @@ class Reader:
         partitions = {file.partition for file in self.plan.files} or {()}
         given = set.intersection(*(set(dict(partition)) for partition in partitions))
         return {name: feature for name, feature in features.items() if name not in given}
-
-    def _sample(self, scanner: Scanner, count: int) -> SchemaInference:
-        """Survey the start of the largest file in each of `count` stretches of the list.
-
-        The largest of all goes first, so that a stray file sets no features. Damage waits until it is read.
-        """
-        files, inference = self.plan.files, SchemaInference()
-        stretches = [files[len(files) * part // count : len(files) * (part + 1) // count] for part in range(count)]
-        ranked = [sorted(stretch, key=lambda file: -file.size) for stretch in stretches if stretch]
-        damage: tuple[DataFile, Damage] | None = None
-        for stretch in sorted(ranked, key=lambda stretch: -stretch[0].size):
-            before = inference.records
-            for file in stretch:
-                with contextlib.closing(scanner.scan(file)) as blocks:
-                    for index, block in enumerate(blocks, 1):
-                        if (found := inference.take(file, block)) and not damage:
-                            damage = (file, found[0])
-                        if index >= SAMPLED_BLOCKS and (inference.records > before or not self._skip_bad):
-                            break
-                if inference.records > before or (damage and not self._skip_bad):
-                    break
-        if damage and not inference.records:
-            raise DataError(describe(*damage))
-        if not inference.records:
-            where = files[0].uri + (f" or the {len(files) - 1:,} other files" if files[1:] else "") if files else "it"
-            raise DataError(f"the data is empty: there are no records in {where}")
-        return inference
 
     def _chunk(self, file: DataFile, block: Block, passed: int, end: int) -> Chunk:
         decoded = block.decode()
@@ -159,10 +131,3 @@ def _chosen(features: Mapping[str, Feature], columns: Sequence[str] | None, owne
     if unknown := [name for name in columns or () if name not in features]:
         raise UsageError(f"--columns names {names_of(unknown)}, but {owner} has only: {names_of(features)}")
     return {name: feature for name, feature in features.items() if not columns or name in columns}
-
-
-def describe(file: DataFile, damage: Damage) -> str:
-    return (
-        f"cannot read {file.uri}\n  At {damage.place}: {damage.cause}\n"
-        f"  To list every damaged file: yarn-bootstrap data check {file.uri.rpartition('/')[0] or '.'}"
-    )

@@ -12,7 +12,10 @@ import numpy as np
 from yarn_bootstrap.data.blocks import MISSING, UNEVEN, Block, Cells, Damage, Decoded
 from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.data.files import DataFile
+from yarn_bootstrap.data.formats.scan import Scanner
+from yarn_bootstrap.errors import DataError
 
+SAMPLED_BLOCKS = 2
 _WHOLE = re.compile(r"[+-]?[0-9]{1,19}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|[+-]?[0-9]{1,15}")
 
@@ -119,6 +122,34 @@ class SchemaInference:
         return self.records - self._seen[name].present
 
 
+def sample(files: Sequence[DataFile], scanner: Scanner, count: int, skip_bad: bool) -> SchemaInference:
+    """Look at the start of the largest file in each of `count` stretches of the list.
+
+    The largest of all goes first, so that a stray file sets no features. Damage waits until it is read.
+    """
+    inference = SchemaInference()
+    stretches = [files[len(files) * part // count : len(files) * (part + 1) // count] for part in range(count)]
+    ranked = [sorted(stretch, key=lambda file: -file.size) for stretch in stretches if stretch]
+    damage: tuple[DataFile, Damage] | None = None
+    for stretch in sorted(ranked, key=lambda stretch: -stretch[0].size):
+        before = inference.records
+        for file in stretch:
+            with contextlib.closing(scanner.scan(file)) as blocks:
+                for index, block in enumerate(blocks, 1):
+                    if (found := inference.take(file, block)) and not damage:
+                        damage = (file, found[0])
+                    if index >= SAMPLED_BLOCKS and (inference.records > before or not skip_bad):
+                        break
+            if inference.records > before or (damage and not skip_bad):
+                break
+    if damage and not inference.records:
+        raise DataError(describe(*damage))
+    if not inference.records:
+        where = files[0].uri + (f" or the {len(files) - 1:,} other files" if files[1:] else "") if files else "it"
+        raise DataError(f"the data is empty: there are no records in {where}")
+    return inference
+
+
 def names_of(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
@@ -147,3 +178,10 @@ def partition_cells(value: str | None, feature: Feature, rows: int) -> Cells:
         with contextlib.suppress(ValueError, OverflowError):  # as bytes, it is reported for not being a number
             single = np.array([int(value) if _WHOLE.fullmatch(value) else float(value)])
     return Cells.scalars(np.repeat(single, rows))
+
+
+def describe(file: DataFile, damage: Damage) -> str:
+    return (
+        f"cannot read {file.uri}\n  At {damage.place}: {damage.cause}\n"
+        f"  To list every damaged file: yarn-bootstrap data check {file.uri.rpartition('/')[0] or '.'}"
+    )

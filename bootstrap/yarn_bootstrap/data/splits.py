@@ -5,18 +5,17 @@ A checkpoint stores positions by split index, so the numbers and rules here are 
 
 import functools
 import hashlib
-import itertools
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from yarn_bootstrap.data.blocks import Unreadable
-from yarn_bootstrap.data.files import DataFile, Split
-from yarn_bootstrap.data.formats import tfrecord
+from yarn_bootstrap.data.files import DataFile, Split, even_splits
 from yarn_bootstrap.data.formats.source import Source
+from yarn_bootstrap.data.formats.table import identify
 from yarn_bootstrap.errors import DataError
 
 VERSION = 1
@@ -74,70 +73,25 @@ def make_plan(files: Iterable[DataFile]) -> Plan:
     files = tuple(files)
     target = min(max(sum(file.size for file in files) // WANTED_SPLITS, MIN_SPLIT_BYTES), MAX_SPLIT_BYTES)
     large = [index for index, file in enumerate(files) if file.size >= 2 * target]
-    walk = sum(files[index].size for index in large) <= MAX_WALKED_BYTES
+    is_walked = sum(files[index].size for index in large) <= MAX_WALKED_BYTES
+    searched = None if is_walked else max(target, MIN_SEARCHED_SPLIT_BYTES)
     if len(large) <= MAX_OPENED_FILES:
         with ThreadPoolExecutor(8) as pool:
-            cuts = list(pool.map(lambda index: _cut(index, files[index], target, walk), large))
+            cuts = list(pool.map(lambda index: _cut(files[index], target, searched), large))
     else:
         # Too many to open. A suffix that misleads costs only balance, since the reader goes by the content.
         large = [index for index in large if not files[index].uri.endswith(_WHOLE_SUFFIXES)]
-        cuts = [_even(index, files[index].size, files[index].size // target) for index in large]
+        cuts = [even_splits(files[index].size, files[index].size // target) for index in large]
     cut = dict(zip(large, cuts, strict=True))
-    splits = (cut.get(index) or [Split(index, 0, file.size, 0)] for index, file in enumerate(files) if file.size)
-    return Plan(files, tuple(itertools.chain.from_iterable(splits)))
+    each = ((index, cut.get(index) or [Split(0, 0, file.size, 0)]) for index, file in enumerate(files) if file.size)
+    return Plan(files, tuple(Split(index, *split[1:]) for index, splits in each for split in splits))
 
 
-def _cut(index: int, file: DataFile, target: int, walk: bool) -> list[Split]:
+def _cut(file: DataFile, target: int, searched: int | None) -> list[Split]:
     """A large file's splits, or none if it has to be read whole."""
     with Source(file) as source:
         try:
-            kind = source.identify()
-            if source.codec or (kind == "text" and not walk and not source.is_hive_text):
-                return []
-            if kind in ("TFRecord", "text") and walk:
-                return (_walked_lines if kind == "text" else _walked)(index, source, target)
-            if kind in ("TFRecord", "text"):
-                return _even(index, file.size, file.size // max(target, MIN_SEARCHED_SPLIT_BYTES))
-            if kind == "IDX":
-                return _even(index, file.size, file.size // target)
-            from yarn_bootstrap.data.formats import columnar
-
-            groups = columnar.count_groups(source, kind)
+            found = identify(source)
+            return found.reading.cut(source, target, searched) if found and not source.codec else []
         except Unreadable:
             return []  # the reader reports it, or skips it if told to
-    count = min(groups, file.size // target)
-    return _ranges(index, [groups * part // count * file.size // groups for part in range(count)], file.size)
-
-
-def _even(index: int, size: int, count: int) -> list[Split]:
-    return _ranges(index, [size * part // count for part in range(count)], size)
-
-
-def _ranges(index: int, starts: Sequence[int], size: int) -> list[Split]:
-    return [Split(index, start, end) for start, end in itertools.pairwise([*starts, size])]
-
-
-def _walked(index: int, source: Source, target: int) -> list[Split]:
-    splits, start, first = [], 0, 0
-    for record, offset in enumerate(tfrecord.walk(source.stream, 0, source.size)):
-        if offset - start >= target and offset < source.size:
-            splits.append(Split(index, start, offset, first))
-            start, first = offset, record
-    return [*splits, Split(index, start, source.size, first)]
-
-
-def _walked_lines(index: int, source: Source, target: int) -> list[Split]:
-    """Cut at line ends that follow an even number of quotes, and so are inside no quoted value."""
-    splits, start, first = [], 0, 0
-    offset = lines = quotes = 0
-    for piece in source.pieces():
-        if b"\0" in piece:
-            return []  # UTF-16, where a line end is not a byte
-        at = 0
-        while stop := piece.find(b"\n", max(at, start + target - offset)) + 1:
-            lines, quotes, at = lines + piece.count(b"\n", at, stop), quotes + piece.count(b'"', at, stop), stop
-            if (quotes % 2 == 0 or source.is_hive_text) and offset + stop < source.size:
-                splits.append(Split(index, start, offset + stop, first))
-                start, first = offset + stop, lines
-        lines, quotes, offset = lines + piece.count(b"\n", at), quotes + piece.count(b'"', at), offset + len(piece)
-    return [*splits, Split(index, start, source.size, first)]

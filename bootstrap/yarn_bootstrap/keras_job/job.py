@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.job import YarnBootstrap
-from yarn_bootstrap.job_flags import FLAGS, setting, training_flags
+from yarn_bootstrap.job_flags import FLAGS, settings, training_flags
 from yarn_bootstrap.keras_job import result, step, unsupported
 from yarn_bootstrap.keras_job import warm_start as keras_warm_start
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
@@ -46,22 +46,22 @@ class KerasJob(YarnBootstrap):
         unsupported.check_backend()
         task = context.current()
         train, test = self.data()
-        has_an_end = setting("epochs") or setting("train_steps") or setting("early_stop")
+        has_an_end = settings.epochs or settings.train_steps or settings.early_stop
         batch = train.shuffle_batch(FLAGS.batch_size, epochs=None if has_an_end else 1)
         with eagerly(), self.busy():
-            keras.utils.set_random_seed(setting("seed"))
+            keras.utils.set_random_seed(settings.seed)
             model = self._checked_model()
             step.build(model, self._prepared, batch)
             earlier = warm_start.source(task) if task_id == 0 else None
             if from_file := earlier and earlier.endswith(init_from.KERAS) and earlier:
                 keras_warm_start.load(task, model, from_file)
-            tf.set_random_seed(setting("seed") + max(task_id, 0))  # for what draws from tf.random
+            tf.set_random_seed(settings.seed + max(task_id, 0))  # for what draws from tf.random
         if from_file:
             tf.add_to_collection(warm_start.LOADED, from_file)
         bridge = GraphBridge(model, max(task_id, 0))
         loss, train_op = step.training_step(task, bridge, self._prepared, batch)
         outcome = result.Result(bridge, test, self._prepared, batch)
-        export = Export(batch, **result.outputs(bridge, self._prepared, batch)) if setting("export_dir") else None
+        export = Export(batch, **result.outputs(bridge, self._prepared, batch)) if settings.export_dir else None
         with self.session(server, loss=loss, evaluation=outcome, export=export) as session:
             while not session.should_stop():
                 session.run(train_op)
@@ -79,8 +79,7 @@ class KerasJob(YarnBootstrap):
 
     def _checked_model(self) -> keras.Model:
         model = self.model()
-        cluster = context.current().cluster
-        unsupported.check_model(model, in_step=setting("update") == "sync" or not (cluster and cluster["ps"]))
+        unsupported.check_model(model, in_step=settings.update == "sync" or not context.current().has_ps)
         if FLAGS["learning_rate"].present:
             unsupported.set_learning_rate(model.optimizer, FLAGS.learning_rate)
         return model

@@ -62,7 +62,7 @@ class Result(Evaluation):
         uri = storage.join(folder, f"model-{self._step}.keras")
         with tempfile.TemporaryDirectory() as scratch, eagerly():
             self._bridge.model.save(f"{scratch}/model.keras")
-            task.ask("confirm")
+            task.fencing.confirm()
             storage.upload(f"{scratch}/model.keras", uri, overwrite=True)
         return uri
 

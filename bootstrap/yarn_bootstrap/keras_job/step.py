@@ -11,7 +11,7 @@ from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.keras_job import unsupported
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge
 from yarn_bootstrap.task.context import TaskContext
-from yarn_bootstrap.training.update import synchronous
+from yarn_bootstrap.training import update
 
 Batch = Mapping[str, tf.Tensor]
 Prepare = Callable[[Batch], tuple[Any, Any, Any]]  # inputs, labels, sample weights or None
@@ -52,15 +52,15 @@ def training_step(
         raise JobError("the loss depends on no trainable weight")
     _suit_to_ps(optimizer, bridge)
 
-    def update(applied: list[Any]) -> tf.Tensor:
+    def applied_once(applied: list[Any]) -> tf.Tensor:
         optimizer.apply(list(map(_shaped, applied, trained)), trained)
         return tf.constant(1, tf.int64)
 
     def apply(applied: list[Any]) -> tf.Operation:
-        return tf.train.get_global_step().assign_add(bridge.call(update, applied), read_value=False)
+        return tf.train.get_global_step().assign_add(bridge.call(applied_once, applied), read_value=False)
 
     present = [gradient for gradient in gradients if gradient is not None]
-    return loss, synchronous.train_op(task, present, list(map(bridge.copy_of, trained)), apply)
+    return loss, update.train_op(task, present, list(map(bridge.copy_of, trained)), apply)
 
 
 def call(model: keras.Model, inputs: Any, training: bool) -> Any:

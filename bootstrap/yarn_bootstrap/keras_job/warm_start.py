@@ -10,7 +10,7 @@ import numpy as np
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import DataError
-from yarn_bootstrap.job_flags import setting
+from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training import warm_start
 
@@ -22,7 +22,7 @@ def load(task: TaskContext, model: keras.Model, uri: str) -> None:
     """
     own = {id(each): (each, each.numpy()) for each in (*model.weights, *model.optimizer.variables)}
     state = [each for each in model.optimizer.variables if each.name != "learning_rate"]
-    wanted = {id(each): each for each in (*model.weights, *(state if setting("init_optimizer") else ()))}
+    wanted = {id(each): each for each in (*model.weights, *(state if settings.init_optimizer else ()))}
     floats = [each for each in wanted.values() if keras.backend.is_float_dtype(each.dtype) and np.prod(each.shape)]
     for each in floats:
         each.assign(np.full(each.shape, np.nan))

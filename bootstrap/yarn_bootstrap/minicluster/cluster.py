@@ -18,7 +18,7 @@ from typing import Any, Self
 from yarn_bootstrap.errors import ClusterError, UsageError
 from yarn_bootstrap.minicluster import kerberos, processes
 from yarn_bootstrap.minicluster.site import Daemon, Options, Plan, write_site
-from yarn_bootstrap.waiting import wait_for
+from yarn_bootstrap.waiting import run_program, wait_for
 
 START_SECONDS = 240
 PLAN_FILE = "minicluster.json"
@@ -221,11 +221,7 @@ class MiniCluster:
         return self._children[name]
 
     def _hdfs(self, *args: str) -> None:
-        command, env = [str(self.root / "bin/hdfs"), *args], os.environ | self.env
-        try:
-            done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=START_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise ClusterError(f"gave up after {START_SECONDS} s of waiting for hdfs {' '.join(args)}") from None
+        done = run_program([str(self.root / "bin/hdfs"), *args], START_SECONDS, env=os.environ | self.env)
         if done.returncode:
             raise ClusterError(f"hdfs {' '.join(args)} failed: {done.stderr.strip()}")
 

@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
 
 from yarn_bootstrap.errors import ClusterError, UsageError
+from yarn_bootstrap.storage.hadoop_conf import find_java as find_java
+from yarn_bootstrap.waiting import run_program
 
 FETCH_SECONDS = 900
 HADOOP_ARTIFACTS = (
@@ -28,16 +29,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yarn-bootstrap"
 
 
-def find_java() -> Path:
-    """JAVA_HOME's `java`, or else the first on PATH."""
-    home = os.environ.get("JAVA_HOME")
-    java = shutil.which("java", path=f"{home}/bin" if home else None)
-    if java is None:
-        where = f"JAVA_HOME ({home}) has no bin/java" if home else "there is no `java` on PATH"
-        raise UsageError(f"Hadoop needs Java, and {where}\n  On Debian or Ubuntu: apt install openjdk-17-jre-headless")
-    return Path(java).resolve()
-
-
 def fetch_jars(version: str) -> Path:
     """The folder of one Hadoop version's jars, with the daemons' web pages under web/. Fetched on first use."""
     folder = cache_folder() / f"hadoop-{version}"
@@ -53,12 +44,7 @@ def fetch_jars(version: str) -> Path:
         jars = Path(scratch, "jars")
         Path(scratch, "pom.xml").write_text(_pom(version))
         goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", f"-DoutputDirectory={jars}"]
-        try:
-            maven = subprocess.run(
-                ["mvn", "-q", "-B", *goal], cwd=scratch, capture_output=True, text=True, timeout=FETCH_SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            raise ClusterError(f"gave up after {FETCH_SECONDS} s of waiting for Maven to fetch Hadoop") from None
+        maven = run_program(["mvn", "-q", "-B", *goal], FETCH_SECONDS, "Maven to fetch Hadoop", cwd=scratch)
         if maven.returncode:
             raise ClusterError(f"Maven could not fetch Hadoop {version}:\n{(maven.stdout + maven.stderr)[:1500]}")
         for rival_logger in jars.glob("logback*"):

@@ -4,10 +4,10 @@ import os
 import secrets
 import shutil
 import socket
-import subprocess
 from pathlib import Path
 
 from yarn_bootstrap.errors import ClusterError, UsageError
+from yarn_bootstrap.waiting import run_program
 
 REALM = "MINICLUSTER"
 SUPERUSER = "hdfs/localhost"
@@ -70,10 +70,6 @@ def log_in(folder: Path, principal: str) -> None:
 
 
 def _run(folder: Path, name: str, *args: str, stdin: str = "") -> None:
-    env = os.environ | variables(folder)
-    try:
-        done = subprocess.run([tool(name), *args], input=stdin, env=env, capture_output=True, text=True, timeout=60)
-    except subprocess.TimeoutExpired:
-        raise ClusterError(f"gave up after 60 s of waiting for {name}") from None
+    done = run_program([str(tool(name)), *args], 60, name, input=stdin, env=os.environ | variables(folder))
     if done.returncode:
         raise ClusterError(f"{name} failed: {done.stderr.strip()}")

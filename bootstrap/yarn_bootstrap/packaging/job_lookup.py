@@ -2,12 +2,13 @@
 
 import importlib.machinery
 import importlib.util
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from yarn_bootstrap.errors import JobError, UsageError
-from yarn_bootstrap.protocol.config import shipped_jobs
+from yarn_bootstrap.protocol.config import SHIPPED_JOBS
 
 
 def find_job(job: str, paths: Sequence[str] = ()) -> Path | None:
@@ -16,13 +17,15 @@ def find_job(job: str, paths: Sequence[str] = ()) -> Path | None:
 
 def check_job(job: str, paths: Sequence[str] = (), may_be_absent: bool = False) -> None:
     """Refuse a job that is missing or does not compile. Modules are sought in `paths` too, and none is imported."""
+    if not job.endswith(".py") and not re.fullmatch(r"\w+(\.\w+)*", job):
+        raise UsageError(f"JOB is a .py file, a module or one of {', '.join(SHIPPED_JOBS)}, not {job!r}")
     file = find_job(job, paths)
     if file is None:
         if may_be_absent:
             return
         raise UsageError(
             f"there is no job or module named {job}.\n"
-            f"  The shipped jobs are: {', '.join(shipped_jobs())}. A package that is not installed needs --code."
+            f"  The shipped jobs are: {', '.join(SHIPPED_JOBS)}. A package that is not installed needs --code."
         )
     if not file.is_file():
         raise UsageError(f"there is no job file {job}")

@@ -1,4 +1,4 @@
-"""What a launcher knows of a run's makings: hashes of its code and environment, and a command that repeats it."""
+"""What a launcher knows of a run's provenance: hashes of its code and environment, and a command that repeats it."""
 
 import importlib.metadata
 import json
@@ -13,20 +13,19 @@ from yarn_bootstrap.errors import BootstrapError
 from yarn_bootstrap.packaging import code as shipping
 from yarn_bootstrap.packaging.job_lookup import find_job
 from yarn_bootstrap.protocol import job_args
-from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.storage.documents import digest
 
 VARIABLE = "YARN_BOOTSTRAP_SUBMISSION"  # by which `submit` tells the master
 _OUTPUTS = ("ckp_dir", "export_dir")  # a repeat must not touch the run's checkpoints, nor publish a model
-_PLACE = ("job_name", "task_index", "ps_hosts", "worker_hosts")
 
 
-def of_request(request: Request, code: Sequence[str], on_cluster: bool, search: Sequence[str] = ()) -> dict[str, Any]:
+def of_config(config: RunConfig, on_cluster: bool, search: Sequence[str] = ()) -> dict[str, Any]:
     """`search` has the places beyond sys.path where the job's module may be."""
     try:
         return {
-            "code": shipping.digest_of(find_job(request.job, search), request.job.endswith(".py"), code),
-            "command": None if request.job.startswith("yarn_bootstrap.") else _command(request, code, on_cluster),
+            "code": shipping.digest_of(find_job(config.entry_point, search), config.is_file, config.code),
+            "command": None if config.entry_point.startswith("yarn_bootstrap.") else _command(config, on_cluster),
         }
     except (BootstrapError, OSError) as error:  # such as a file beside the job that is another user's
         logging.warning("the run's record will not say what code it ran: %s", error)
@@ -41,8 +40,8 @@ def of_environment() -> dict[str, Any]:
     return {"environment": digest([sys.version, installed]), "python": sys.executable, "release": ours and ours.version}
 
 
-def of_master(request: Request) -> dict[str, Any]:
-    submitted = json.loads(os.environ[VARIABLE]) if VARIABLE in os.environ else of_request(request, [], True)
+def of_master(config: RunConfig) -> dict[str, Any]:
+    submitted = json.loads(os.environ[VARIABLE]) if VARIABLE in os.environ else of_config(config, True)
     return submitted | of_environment()
 
 
@@ -51,17 +50,17 @@ def of_this_process(workers: int, ps: int, on_cluster: bool) -> dict[str, Any]:
     script = Path(sys.argv[0])
     if script.suffix != ".py" or not script.is_file():
         return of_environment()
-    request = Request(str(script), job_args.without(sys.argv[1:], *_PLACE), workers=workers, ps=ps)
-    return of_request(request, [], on_cluster) | of_environment()
+    config = RunConfig(str(script), job_args.without(sys.argv[1:], *job_args.PLACE_FLAGS), workers=workers, ps=ps)
+    return of_config(config, on_cluster) | of_environment()
 
 
-def _command(request: Request, code: Sequence[str], on_cluster: bool) -> list[str]:
-    job = str(Path(request.job).absolute()) if request.job.endswith(".py") else request.job.removeprefix("yarn_jobs.")
-    flags = [f"--workers={request.workers - request.chief}", f"--ps={request.ps}"]
-    flags += [f"--{name}" for name in ("evaluator", "plain", "chief") if getattr(request, name)]
-    flags += [f"--code={Path(entry).expanduser().absolute()}" for entry in code]
-    flags += [f"--set-env={name}" for name in request.variables]  # never their values
-    args = job_args.without(request.args, *_OUTPUTS)
+def _command(config: RunConfig, on_cluster: bool) -> list[str]:
+    job = str(Path(config.entry_point).absolute()) if config.is_file else config.entry_point.removeprefix("yarn_jobs.")
+    flags = [f"--workers={config.workers}", f"--ps={config.ps}"]
+    flags += [f"--{name}" for name in ("evaluator", "plain", "chief") if getattr(config, name)]
+    flags += [f"--code={Path(entry).expanduser().absolute()}" for entry in config.code]
+    flags += [f"--set-env={name}" for name in config.variables]  # never their values
+    args = job_args.without(config.job_args, *_OUTPUTS)
     for name in ("data_dir", "eval_data", "init_from"):
         if (given := job_args.flag_values(args, name)) and given[-1].strip():
             args = [*job_args.without(args, name), f"--{name}={job_args.qualify_flag(name, given[-1], on_cluster)}"]

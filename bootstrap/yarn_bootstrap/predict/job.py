@@ -1,6 +1,5 @@
-"""The job that `predict` runs: workers take parts from the ledger, and the chief publishes them when all are there."""
+"""The job of `predict`: workers take parts from the split queue, and the chief publishes them when all are there."""
 
-import base64
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -9,14 +8,14 @@ from typing import Any
 import pyarrow as pa
 from absl import flags
 
-from yarn_bootstrap import FLAGS, YarnBootstrap
-from yarn_bootstrap.data.files import Split, sizes_of
-from yarn_bootstrap.data.splits import Plan, make_plan
+from yarn_bootstrap.data.files import Split
+from yarn_bootstrap.job import YarnBootstrap
+from yarn_bootstrap.job_flags import FLAGS
 from yarn_bootstrap.predict.config import PredictConfig
 from yarn_bootstrap.predict.destination import Destination
 from yarn_bootstrap.predict.scoring import Scorer, group_splits
-from yarn_bootstrap.protocol.messages import INPUTS_PREFIX
 from yarn_bootstrap.task import context
+from yarn_bootstrap.training.input.dataset import agreed_plans
 from yarn_bootstrap.training.session import Leaving
 
 
@@ -25,17 +24,17 @@ class Predict(YarnBootstrap):
         task, config = context.current(), PredictConfig.from_json(FLAGS.order)
         task.update(managed_session=True, in_session=True)
         logging.getLogger().addFilter(lambda record: " is left out: its " not in record.getMessage())  # it can be kept
-        destination = Destination(config, task.run_info.run_id, lambda: task.ask("confirm"))
+        destination = Destination(config, task.run_info.run_id, task.fencing.confirm)
         if not destination.is_published():  # as it is if the last chief was lost just after that
-            plan = _agreed_plan(task, config)
+            [plan] = agreed_plans(task, "predict", lambda: [config.files()])
             scorer, parts = Scorer(config, plan), group_splits(plan, config.workers)
-            task.ask("declare_input", 0, plan.fingerprint, len(parts), 1, 0)
+            task.splits.declare_input(0, plan.fingerprint, len(parts), 1, 0)
             began = time.monotonic()
-            while (leases := task.ask("take", 0, 1, True)) is not None:  # the supervisor bounds the wait for others
+            while (leases := task.splits.take(0, 1, True)) is not None:  # the supervisor bounds the wait for others
                 for split_id, number, *_ in leases:
                     if not destination.has_part(number):
                         destination.write_part(number, _reported(task, scorer, parts[number], began))
-                    task.ask("acknowledge", 0, [(split_id, None)], True)
+                    task.splits.acknowledge(0, [(split_id, None)], True)
                     task.state.progress_count += 1
                 _leave_if_told(task)
                 time.sleep(0 if leases else 0.1)
@@ -44,16 +43,6 @@ class Predict(YarnBootstrap):
                     destination.publish(len(parts))
         if task_id == 0:
             destination.tidy()
-
-
-def _agreed_plan(task: context.TaskContext, config: PredictConfig) -> Plan:
-    """The first worker to list the files fixes them for the rest of the run."""
-    if not (agreed := task.ask("agree_on_files", "predict", None)):
-        files = config.files()
-        task.ask("agree_on_files", INPUTS_PREFIX + "predict", sizes_of(files))
-        offer = base64.b64encode(make_plan(files).to_bytes()).decode()
-        agreed = task.ask("agree_on_files", "predict", [offer])
-    return Plan.from_bytes(base64.b64decode(agreed[0]))
 
 
 def _reported(

@@ -13,8 +13,8 @@ from yarn_bootstrap.data.blocks import Block, Damage
 from yarn_bootstrap.data.files import DataFile, Split
 from yarn_bootstrap.data.formats import columnar
 from yarn_bootstrap.data.formats.scan import Scanner
-from yarn_bootstrap.data.reader import MAX_WARNINGS, Reader, describe
-from yarn_bootstrap.data.schema import partition_cells
+from yarn_bootstrap.data.reader import MAX_WARNINGS, Reader
+from yarn_bootstrap.data.schema import describe, partition_cells
 from yarn_bootstrap.data.splits import Plan
 from yarn_bootstrap.errors import DataError, UsageError
 from yarn_bootstrap.predict import inputs

@@ -1,66 +1,160 @@
-"""What a user asks for: a job, its arguments, its size and its limits."""
+"""All that a user can ask of a run, and how it travels from the client to the supervisor and on to the tasks."""
 
 import math
 import os
 import pkgutil
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
 
 import yarn_jobs
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.protocol import addresses
-from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER, RunInfo
+from yarn_bootstrap.protocol import addresses, config_file
+from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER
+from yarn_bootstrap.protocol.settings import (
+    Settings,
+    commas,
+    count,
+    filled,
+    flag_of,
+    matching,
+    mebibytes,
+    positive,
+    seconds,
+    setting,
+)
 from yarn_bootstrap.storage.hadoop_user import CLIENT
-from yarn_bootstrap.task import gpus
 
-MAX_TASKS = 2000  # their reports are read in one reply, which Skein limits to 4 MiB
+MAX_TASKS = 2000  # their heartbeats are read in one reply, which Skein limits to 4 MiB
+MAX_TAGS = 8  # YARN takes 10, and two are ours
 MAX_ARGUMENT_BYTES = 64 << 10
 RUNS_FOLDER = "yarn-bootstrap-runs"
+GPUS_VARIABLE = "YARN_BOOTSTRAP_GPUS"
+SHIPPED_JOBS = [module.name for module in pkgutil.iter_modules(yarn_jobs.__path__)]
+
+_TRAINING, _STARTING = ("run", "submit"), ("run", "submit", "predict")
+_SUPERVISING, _SUBMIT, _ON_YARN = ("run", "submit", "master"), ("submit",), ("submit", "predict")
+_names = matching(
+    r"[!-+\--~]{1,100}(,[!-+\--~]{1,100})*", "a list of names, of up to 100 ASCII characters and no space", commas
+)
+_file_system = matching(
+    r"[a-z][a-z0-9+.-]*://[^/\s]+.*", "like hdfs://NAMESERVICE", lambda uri: "/".join(uri.split("/")[:3])
+)
+_SECRET = ("keytab", "principal", "proxy_user", "set_env")
 
 
-@dataclass(frozen=True)
-class Limits:
-    """Deadlines in seconds, and the retry budget. Each is a flag of `run` and `submit`."""
+def _variable(text: str) -> str:
+    """Its errors never show a value."""
+    name, equals, value = text.partition("=")
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
+        raise ValueError("it takes NAME=VALUE or NAME, with only letters, digits and _ in a name")
+    if not equals and name not in os.environ:
+        raise ValueError(f"there is no variable {name} here")
+    return text if equals else f"{name}={os.environ[name]}"
 
-    max_restarts: int = field(default=20, metadata={"help": "restarts of killed or frozen tasks that a run may spend"})
-    allocation_timeout: float = field(default=900, metadata={"help": "seconds to wait for needed containers"})
-    startup_timeout: float = field(
-        default=1800, metadata={"help": "seconds for a task to get its address, and again for the first step"}
+
+@dataclass(frozen=True, kw_only=True)
+class Limits(Settings):
+    """Deadlines in seconds, and the restart budget."""
+
+    max_restarts: int = setting(20, "restarts of killed or frozen tasks that a run may spend", count)
+    allocation_timeout: float = setting(900, "seconds to wait for containers that the run cannot do without", seconds)
+    startup_timeout: float = setting(
+        1800, "seconds for a task to get its address, and again for the first step", seconds
     )
-    heartbeat_timeout: float = field(default=20, metadata={"help": "seconds of silence before a task is replaced"})
-    stall_timeout: float = field(default=600, metadata={"help": "seconds that the step may stand still"})
-    stop_timeout: float = field(default=300, metadata={"help": "seconds to save a checkpoint when told to stop"})
-    timeout: float = field(default=math.inf, metadata={"help": "seconds after which the run stops, with a checkpoint"})
+    heartbeat_timeout: float = setting(20, "seconds of silence before a task is replaced", seconds)
+    stall_timeout: float = setting(600, "seconds that the step may stand still", seconds)
+    stop_timeout: float = setting(300, "seconds to save a checkpoint when told to stop", seconds)
+    timeout: float = setting(math.inf, "seconds after which the run stops, with a checkpoint", seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement(Settings):
+    """What to ask of YARN."""
+
+    env: str | None = setting(None, "an archive, or a Python on the nodes, in place of this one", str, "ENV", _ON_YARN)
+    queue: str = setting("default", "YARN's queue", str, "NAME", _ON_YARN)
+    worker_memory: int | str = setting(2048, "such as 4GiB; a bare number is in MiB", mebibytes, "SIZE", _ON_YARN)
+    ps_memory: int | str = setting(2048, "for each parameter server", mebibytes, "SIZE", _SUBMIT)
+    evaluator_memory: int | str = setting(2048, "for the evaluator", mebibytes, "SIZE", _SUBMIT)
+    max_memory: int | str | None = setting(
+        None, "the cap for a task that YARN killed for memory; by default 4 times its own", mebibytes, "SIZE", _ON_YARN
+    )
+    worker_cores: int = setting(1, "for each worker; TensorFlow's thread pools follow it", positive, only=_ON_YARN)
+    ps_cores: int = setting(1, "for each parameter server", positive, only=_SUBMIT)
+    evaluator_cores: int = setting(1, "for the evaluator", positive, only=_SUBMIT)
+    node_label: str = setting("", "for all containers", str, "LABEL", _ON_YARN)
+    worker_node_label: str = setting("", "for the workers", str, "LABEL", _ON_YARN)
+    tag: Sequence[str] = setting((), f"up to {MAX_TAGS}, for YARN's list of applications", _names, "A,B", _ON_YARN)
+    file: Sequence[str] = setting(
+        (), "put it in each container's folder; local, or hdfs://", str, "FILE[#NAME]", _ON_YARN
+    )
+    archive: Sequence[str] = setting((), "unpack it there", str, "FILE[#NAME]", _ON_YARN)
+    file_system: Sequence[str] = setting(
+        (), "get a token for one that no argument names", _file_system, "URI", _ON_YARN
+    )
+    allow_view: Sequence[str] = setting((), "who else may see the application, or *", _names, "USER,@GROUP", _ON_YARN)
+    allow_modify: Sequence[str] = setting((), "who else may kill it, or *", _names, "USER,@GROUP", _ON_YARN)
+    again: bool = setting(False, "run, even if this --name has succeeded on the same work", bool, only=_SUBMIT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Login(Settings):
+    """Logging in without a ticket, and acting for another user."""
+
+    keytab: str | None = setting(None, "with --principal, in place of a ticket; it is not shipped", filled, "FILE")
+    principal: str | None = setting(None, "whose keytab it is", filled, "NAME")
+    proxy_user: str | None = setting(None, "act as this user", filled, "USER")
 
 
 @dataclass(frozen=True)
-class Request:
-    job: str  # a module's name, or a file that ends in .py
-    args: list[str] = field(default_factory=list)
-    name: str = ""
-    workers: int = 2
-    ps: int = 1
-    min_workers: int | None = None
-    limits: Limits = field(default_factory=Limits)
-    evaluator: bool = False
-    plain: bool = False
-    chief: bool = False  # one of the `workers` is the chief of a plain job
-    gpus: int = 0  # for each worker
-    tensorboard: bool = False
-    logdir: str = ""  # what TensorBoard shows, if not the checkpoint directory
-    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
-    allow_hosts: str = ""
+class RunConfig(Login, Placement, Limits):
+    """What to run. Each keyword is the flag of `run` or `submit` of that name, and is checked at once.
+
+    `args` has the job's own flags, as a dict or as a list. A repeatable flag takes a list, and `set_env` also a dict.
+    """
+
+    job: str | os.PathLike[str] = setting(
+        "", f"a .py file, a module, or one of: {', '.join(SHIPPED_JOBS)}", only=_SUPERVISING
+    )
+    args: Sequence[object] | Mapping[str, object] = setting((), "the job's own flags", only=_SUPERVISING)
+    _: KW_ONLY
+    name: str = setting("", "by which other commands find the run; by default the job's", str, "NAME", _STARTING)
+    workers: int = setting(2, "tasks that read data and compute", count, only=_STARTING)
+    ps: int = setting(1, "parameter servers, which hold the variables", count, only=_TRAINING)
+    min_workers: int | None = setting(None, "start with this many workers, and grow", count, only=_SUPERVISING)
+    evaluator: bool = setting(False, "one more task, which measures each checkpoint", bool, only=_TRAINING)
+    plain: bool = setting(False, "JOB is a script that starts its own server", bool, only=_SUPERVISING)
+    chief: bool = setting(False, "with --plain: one more task, TF_CONFIG's `chief`", bool, only=_SUPERVISING)
+    tensorboard: bool = setting(False, "serve TensorBoard while the run lives", bool, only=_SUPERVISING)
+    logdir: str | None = setting(
+        None, "what TensorBoard shows, if not the checkpoints' folder", filled, "DIR", _SUPERVISING
+    )
+    code: Sequence[str] = setting((), "more packages for the job to import", str, "DIR|WHEEL", _TRAINING)
+    gpus: int = setting(0, "for each worker", count, only=_STARTING)
+    set_env: Sequence[str] | Mapping[str, object] = setting(
+        (), "a variable for the tasks; with no value, this shell's", _variable, "NAME[=VALUE]", _STARTING, repr=False
+    )
+    allow_hosts: str = setting(
+        "", "more networks that may reach the tasks' ports, or `any`", str, "NETWORKS", _STARTING
+    )
 
     def __post_init__(self) -> None:
-        if self.workers < 1 or self.ps < 0 or self.workers + self.ps > MAX_TASKS:
+        super().__post_init__()
+        workers = self.counts[WORKER]
+        if workers < 1 or workers + self.ps > MAX_TASKS:
             raise UsageError(
-                f"a run has at least 1 worker and at most {MAX_TASKS:,} tasks, not {self.workers} and {self.ps} ps"
+                f"a run has at least 1 worker and at most {MAX_TASKS:,} tasks, not {workers} and {self.ps} ps"
             )
-        if self.min_workers is not None and not 1 <= self.min_workers <= self.workers:
-            raise UsageError(f"--min-workers is from 1 to --workers ({self.workers}), not {self.min_workers}")
-        if sum(len(arg.encode(errors="replace")) + 1 for arg in self.args) > MAX_ARGUMENT_BYTES:
-            raise UsageError(f"the job's arguments are over {MAX_ARGUMENT_BYTES >> 10} KiB. Put them in a file.")
+        if self.min_workers is not None and not 1 <= self.min_workers <= workers:
+            raise UsageError(f"--min-workers is from 1 to --workers ({workers}), not {self.min_workers}")
+        for what, texts in (
+            ("the job's arguments", self.job_args),
+            ("the values of --set-env", self.variables.values()),
+        ):
+            if len(" ".join(texts).encode(errors="replace")) > MAX_ARGUMENT_BYTES:
+                raise UsageError(f"{what} are over {MAX_ARGUMENT_BYTES >> 10} KiB. Put them in a file.")
         if self.chief and not self.plain:
             raise UsageError("--chief is for --plain. In any other job, worker 0 is the chief.")
         if self.plain and (self.evaluator or self.min_workers):
@@ -69,52 +163,99 @@ class Request:
             raise UsageError("--name is at most 200 printable characters")
         if self.logdir and not self.tensorboard:
             raise UsageError("--logdir needs --tensorboard")
-        for name, value in self.variables.items():
-            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
-                raise UsageError("--set-env takes NAME=VALUE or NAME, with only letters, digits and _ in a name")
-        if sum(len(value.encode(errors="replace")) for value in self.variables.values()) > MAX_ARGUMENT_BYTES:
-            raise UsageError(f"the values of --set-env are over {MAX_ARGUMENT_BYTES >> 10} KiB. Put them in a file.")
+        if len(set(self.tag)) > MAX_TAGS:
+            raise UsageError(f"a run has at most {MAX_TAGS} tags of yours, not {len(set(self.tag))}")
         addresses.allowed(self.allow_hosts)
 
-    @property
-    def task_variables(self) -> dict[str, str]:
-        """The user's, and those by which our own settings reach a task."""
-        ours = {gpus.VARIABLE: self.gpus, addresses.VARIABLE: self.allow_hosts, CLIENT: os.environ.get(CLIENT)}
-        return {name: str(value) for name, value in ours.items() if value} | dict(self.variables)
+    @classmethod
+    def from_mapping(cls, given: Mapping[str, Any], command: str = "submit") -> Self:
+        """From settings by name. The key `config` names a TOML file of more, which these replace or add to."""
+        values = dict(given)
+        path = values.pop("config", None) if command in _TRAINING else None
+        values = cls.parse(values, command)
+        if path is not None:
+            loaded = config_file.load(os.fspath(path))
+            try:
+                first = cls.parse(loaded, command)
+            except UsageError as error:
+                raise UsageError(f"--config {path}: {error}") from None
+            values = first | {n: first.get(n, ()) + v if isinstance(v, tuple) else v for n, v in values.items()}
+        if command in _TRAINING and not values.get("job"):
+            raise UsageError(f"the following arguments are required: JOB\n  See: yarn-bootstrap {command} --help")
+        return cls(**values)
 
     @property
-    def counts(self) -> dict[str, int]:
-        return {PS: self.ps, WORKER: self.workers, EVALUATOR: int(self.evaluator)}
+    def entry_point(self) -> str:
+        """A file that ends in .py, or a module's full name."""
+        return f"{yarn_jobs.__name__}.{self.job}" if self.job in SHIPPED_JOBS else str(self.job)
+
+    @property
+    def is_file(self) -> bool:
+        return self.entry_point.endswith(".py")
+
+    @property
+    def job_args(self) -> list[str]:
+        return list(map(str, self.args))
 
     @property
     def title(self) -> str:
-        return self.name or self.job.removesuffix(".py").rpartition("/" if self.job.endswith(".py") else ".")[2]
+        return self.name or self.entry_point.removesuffix(".py").rpartition("/" if self.is_file else ".")[2]
 
-    def run_info(self, run_id: str, ckp_dir: str, on_cluster: bool, coordinator: str) -> RunInfo:
-        peers_timeout = 2 * (self.limits.allocation_timeout + self.limits.startup_timeout)
-        return RunInfo(
-            run_id,
-            self.job,
-            self.args,
-            ckp_dir,
-            on_cluster,
-            coordinator,
-            self.limits.heartbeat_timeout,
-            peers_timeout,
-            self.evaluator,
-            self.plain,
-            self.chief,
-        )
+    @property
+    def counts(self) -> dict[str, int]:
+        """Of containers, by role. The chief of a plain job is in that of worker 0."""
+        return {PS: self.ps, WORKER: self.workers + self.chief, EVALUATOR: int(self.evaluator)}
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return dict(each.split("=", 1) for each in self.set_env)
+
+    @property
+    def task_variables(self) -> dict[str, str]:
+        """The user's, and those by which our own settings reach a task, as they do in a hand-written spec."""
+        ours = {GPUS_VARIABLE: self.gpus, addresses.VARIABLE: self.allow_hosts, CLIENT: os.environ.get(CLIENT)}
+        return {name: str(value) for name, value in ours.items() if value} | self.variables
+
+    def to_master(self, job: str) -> list[str]:
+        """The arguments of `-m yarn_bootstrap`, which may be of another release. `job` is its place in a container."""
+        told = {n: v for n, v in self.changed(RunConfig, "master").items() if n not in ("job", "args", *_SECRET)}
+        flags = [flag_of(name) if value is True else f"{flag_of(name)}={value}" for name, value in told.items()]
+        return ["master", job, *flags, "--", *self.job_args]
+
+    @classmethod
+    def from_master(
+        cls, given: Mapping[str, Any], name: str, counts: Mapping[str, int], variables: Mapping[str, str]
+    ) -> Self:
+        """From what `to_master` or a person wrote, and from the rest of the Skein spec."""
+        ours = {"gpus": variables.get(GPUS_VARIABLE) or 0, "allow_hosts": variables.get(addresses.VARIABLE)}
+        sizes = {
+            "workers": counts[WORKER] - given.get("chief", 0),
+            "ps": counts[PS],
+            "evaluator": counts[EVALUATOR] > 0,
+        }
+        return cls.from_mapping({**given, **ours, **sizes, "name": name})
 
 
-def shipped_jobs() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(yarn_jobs.__path__)]
+@dataclass(frozen=True)
+class RunInfo:
+    """What every agent and task knows of its run. The supervisor writes it once."""
 
+    run_id: str
+    config: RunConfig
+    ckp_dir: str  # used unless the job names its own
+    on_cluster: bool
+    coordinator: str  # its address
 
-def resolve_job(job: str) -> str:
-    """A shipped job's short name becomes its module's. Files and other modules stay as they are."""
-    if job in shipped_jobs():
-        return f"{yarn_jobs.__name__}.{job}"
-    if not job.endswith(".py") and not re.fullmatch(r"\w+(\.\w+)*", job):
-        raise UsageError(f"JOB is a .py file, a module or one of {', '.join(shipped_jobs())}, not {job!r}")
-    return job
+    @property
+    def peers_timeout(self) -> float:
+        """A backstop: the supervisor's own deadlines come first, and name who is missing."""
+        return 2 * (self.config.allocation_timeout + self.config.startup_timeout)
+
+    def to_json(self) -> dict[str, Any]:
+        """With no secret, since Skein's page shows the store."""
+        public = {name: value for name, value in self.config.changed(RunConfig).items() if name not in _SECRET}
+        return vars(self) | {"config": public}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{**fields, "config": RunConfig(**fields["config"])})

@@ -1,6 +1,12 @@
-"""The coordinator's calls."""
+"""The coordinator's calls. The server's table and the clients are both made from these classes.
 
-from typing import NamedTuple
+They are too frequent, and their answers too urgent, to be polled through the store. Arguments go by position, as JSON,
+so a tuple arrives as a list. Any call but those of `Log` raises Replaced once the supervisor has given its caller up.
+"""
+
+from typing import Any, NamedTuple, Protocol, TypedDict
+
+Position = dict[str, Any]  # in each of a run's inputs, as a checkpoint stores it
 
 
 class SplitProgress(NamedTuple):
@@ -11,7 +17,85 @@ class SplitProgress(NamedTuple):
 
 
 class Lease(NamedTuple):
-    split_id: int
+    split_id: int  # its place among the splits of all epochs
     split: int
     start: int
     trained: str
+
+
+class Round(TypedDict, total=False):
+    """Either `parts`, which the caller must apply, or the other three, which let it go on."""
+
+    parts: list[tuple[int, int]]  # each worker whose gradients count, with its rows
+    round: int
+    step: int
+    counted: bool
+
+
+class Splits(Protocol):
+    """Shares out the data. Inputs are numbered in the order in which each worker opens them."""
+
+    def declare_input(self, number: int, fingerprint: str, splits: int, epochs: int | None, seed: int, /) -> None: ...
+    def take(self, number: int, wanted: int, saw_records: bool, /) -> list[Lease] | None:
+        """Splits to read. An empty list means that others hold the rest, and None that all is done."""
+
+    def acknowledge(self, number: int, progress: list[tuple[int, SplitProgress | None]], saw_records: bool, /) -> None:
+        """By split id. None stands for all of that split."""
+
+    def position(self) -> Position: ...
+
+
+class Barrier(Protocol):
+    """Keeps synchronous steps in time. A call that returns None has waited a second in vain."""
+
+    def arrive(self, began_in: int | None, rows: int, quorum: int | None, /) -> Round | None: ...
+    def await_round(self, quorum: int | None, /) -> Round | None: ...
+    def applied(self, step: int, quorum: int | None, /) -> Round | None: ...
+    def set_idle(self) -> None:
+        """The caller has run out of data, and is not to be waited for."""
+
+
+class Progress(Protocol):
+    """Where training begins and ends."""
+
+    def begin(self, position: Position, afresh: bool, /) -> bool:
+        """The chief has set the variables. Returns whether the data is all trained on already."""
+
+    def has_begun(self) -> bool: ...
+    def leave(self) -> None:
+        """The caller trains no more, and gives its splits back."""
+
+    def close(self) -> bool:
+        """End the training for all, if no worker is still at it."""
+
+    def is_closed(self) -> bool:
+        """Whether the chief has begun its last checkpoint, which no step may follow."""
+
+    def saved(self, prefix: str, last: bool, /) -> None: ...
+    def newest_checkpoint(self) -> tuple[str, bool]: ...
+    def is_evaluated(self) -> bool:
+        """Whether the evaluator is through with the last checkpoint, or there is none to wait for."""
+
+
+class SharedValues(Protocol):
+    def set_if_absent(self, key: str, value: Any, /) -> Any:
+        """The first value that any task offered for this key, for the rest of the run. An offer of None only asks."""
+
+    def add_addresses(self, host: str, addresses: list[str], /) -> None:
+        """Say which addresses a host's connections come from."""
+
+    def addresses(self) -> list[str]:
+        """Those of every host that holds a slot."""
+
+
+class Fencing(Protocol):
+    def confirm(self) -> None:
+        """Only make sure that the caller has not been replaced."""
+
+
+class Log(Protocol):
+    """Open to a replaced task too, since its last lines may say why."""
+
+    def log(self, role: str, index: int, container: str, end: int, texts: list[str], /) -> None: ...
+    def run_id(self) -> str:
+        """Needs no secret: by this, a run of any release learns that this one lives."""

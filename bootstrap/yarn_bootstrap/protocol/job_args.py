@@ -1,17 +1,15 @@
-"""The path flags of a job, as a launcher sees them before the job has been imported."""
+"""A job's arguments, as they are seen before the job has been imported and has parsed them."""
 
 import re
 from collections.abc import Sequence
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.data.files import sizes_of
-from yarn_bootstrap.data.tables.directory import find_parts
-from yarn_bootstrap.data.tables.partitions import BadCondition, Selection
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.storage.uris import split_list
 
 _ALWAYS_OURS = ("ckp_dir", "data_dir", "eval_data", "export_dir")
 PATH_FLAGS = (*_ALWAYS_OURS, "init_from")
+PLACE_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts")
 
 
 def qualify_flag(name: str, value: str, on_cluster: bool) -> str:
@@ -51,15 +49,9 @@ def path_flag(args: Sequence[str], name: str, on_cluster: bool) -> str | None:
     return qualify_flag(name, values[-1], on_cluster) if values else None
 
 
-def check_data(args: Sequence[str], on_cluster: bool) -> dict[str, int]:
-    """The sizes of the files that the arguments name. Raises DataError if the data is missing, unfinished or empty."""
-    if not (data := path_flag(args, "data_dir", on_cluster)):
-        return {}
-    eval_data = path_flag(args, "eval_data", on_cluster)
+def data_flags(args: Sequence[str], on_cluster: bool) -> tuple[str | None, str | None, list[str], bool]:
+    """What the arguments give for --data_dir, --eval_data, --where and --require_success."""
+    data = path_flag(args, "data_dir", on_cluster)
     switches = [arg for arg in args if re.fullmatch(r"--(no)?require[-_]success(=.*)?", arg)]
     is_required = bool(switches and re.fullmatch(r"--require.success(=(true|t|1))?", switches[-1], re.IGNORECASE))
-    try:
-        parts = find_parts(data, eval_data, Selection.parse(flag_values(args, "where") or None, is_required))
-    except BadCondition:  # the job may have a --where of its own. If it has not, it says the same
-        parts = find_parts(data, eval_data)
-    return sizes_of([*parts.train, *parts.test])
+    return data, data and path_flag(args, "eval_data", on_cluster), flag_values(args, "where"), is_required

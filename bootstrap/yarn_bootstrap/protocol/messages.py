@@ -8,6 +8,8 @@ from enum import StrEnum
 PS, WORKER, EVALUATOR = "ps", "worker", "evaluator"
 SERVER_ROLES = (PS, WORKER)  # those in a ClusterSpec
 ROLES = (*SERVER_ROLES, EVALUATOR)
+MASTER = "master"  # the role of the supervisor's own lines in the log
+Slot = tuple[str, int]  # a role, and an index within it
 
 RUN_INFO_KEY = "run_info"
 STATUS_KEY = "status"
@@ -18,7 +20,7 @@ REQUEST_PREFIX = "request/"
 STOP_KEY = REQUEST_PREFIX + "stop"
 SCALE_KEY = REQUEST_PREFIX + "workers"
 
-# What tasks agree on at the desk, beside their splits.
+# What tasks agree on through the coordinator, beside their splits.
 INPUTS_PREFIX = "inputs/"  # + what was asked for: each file's size, by URI
 INIT_KEY = "init_from"
 
@@ -42,23 +44,6 @@ class Fault(StrEnum):
     STORAGE = "storage"
     KILLED = "killed"
     FROZEN = "frozen"
-
-
-@dataclass(frozen=True)
-class RunInfo:
-    """What every task needs to know of its run. The supervisor writes it once."""
-
-    run_id: str
-    job: str  # a module's name, or a file that ends in .py
-    args: list[str]
-    ckp_dir: str  # used unless the job names its own
-    on_cluster: bool
-    coordinator: str  # address
-    heartbeat_timeout: float
-    peers_timeout: float  # a backstop: the supervisor's own deadlines come first, and name who is missing
-    evaluator: bool = False
-    plain: bool = False  # the job starts its own server
-    chief: bool = False  # worker 0 is the `chief` of a plain job's TF_CONFIG
 
 
 @dataclass
@@ -103,7 +88,7 @@ class TaskState:
 
 @dataclass
 class Heartbeat(TaskState):
-    """A container's heartbeat."""
+    """Its task's state, as a container's agent sends it."""
 
     role: str = WORKER
     index: int = 0
@@ -122,7 +107,7 @@ class DesiredState:
     early_stop: bool = False  # as if the last step were reached
     exit_code: int | None = None  # the container is dismissed
     reason: str = ""
-    hosts_changed: int = 0  # how often the run's addresses have; the desk has them
+    hosts_changed: int = 0  # how often the run's addresses have; the coordinator has them
 
 
 @dataclass(frozen=True)
@@ -138,4 +123,4 @@ class Container:
 
 
 def new_local_id() -> str:
-    return f"local_{time.strftime('%Y%m%d_%H%M%S')}_{secrets.token_hex(2)}"
+    return f"local_{time.strftime('%Y%m%d_%H%M%S')}_{secrets.token_hex(4)}"

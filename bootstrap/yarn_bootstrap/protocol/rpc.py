@@ -1,5 +1,6 @@
 """Calls with JSON arguments over gRPC. Every call has a deadline, and none goes through a proxy."""
 
+import functools
 import hmac
 import json
 import logging
@@ -7,13 +8,15 @@ import os
 import urllib.parse
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
 
 import grpc
 
 from yarn_bootstrap import errors
 from yarn_bootstrap.protocol.addresses import VARIABLE as ALLOW
 
+T = TypeVar("T")
 _OPTIONS = [("grpc.max_receive_message_length", 256 << 20), ("grpc.so_reuseport", 0)]
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
 _SERVICE = "yarn_bootstrap"
@@ -26,6 +29,16 @@ class Unreachable(errors.ClusterError):
     def __init__(self, message: str, gone: bool = False) -> None:
         super().__init__(message)
         self.gone = gone  # its host answered, and said that nothing listens there
+
+
+def calls_of(interface: object) -> list[str]:
+    """The names of the methods that a Protocol class declares."""
+    return [name for name in vars(interface) if not name.startswith("_")]
+
+
+def stub(interface: Callable[..., T], call: Callable[..., Any]) -> T:
+    """The client of a Protocol class. Each of its methods is `call(name, *args)`."""
+    return cast(T, SimpleNamespace(**{name: functools.partial(call, name) for name in calls_of(interface)}))
 
 
 def bypass_proxies() -> None:

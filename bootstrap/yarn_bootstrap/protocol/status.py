@@ -1,8 +1,8 @@
 """A run's status: the one object that `--json` prints, the store carries and the run record keeps."""
 
-from typing import Any
+from types import UnionType
+from typing import Any, NotRequired, TypedDict, cast
 
-Status = dict[str, Any]
 LIVE_STATES = ("pending", "running")
 TIMED_OUT = "the run has reached its --timeout, so it stops"
 LABELS = {
@@ -16,44 +16,81 @@ LABELS = {
 }
 
 
-def blank(run_id: str | None, **known: Any) -> Status:
-    """The status of a run that has said nothing yet."""
-    return {
-        "id": run_id,
-        "name": None,
-        "state": "pending",
-        "exit_code": None,
-        "error": None,
-        "global_step": None,
-        "last_step": None,
-        "fraction": None,
-        "loss": None,
-        "examples": 0,
-        "skipped_records": 0,
-        "dropped_batches": 0,
-        "training_seconds": 0,
-        "examples_per_second": None,
-        "time_spent": {},
-        "advice": None,
-        "metrics": {},
-        "gauges": {},
-        "restarts": 0,
-        "restart_log": [],
-        "notes": [],
-        "ckp_dir": None,
-        "checkpoint": None,
-        "export_dir": None,
-        "scalable": False,
-        "wanted": {},
-        "granted": {},
-        "tasks": [],
-        "page": None,
-        "tensorboard": None,
-        "provenance": {},
-    } | known
+class TaskStatus(TypedDict):
+    role: str
+    index: int
+    state: str
+    container: str
+    host: str
+    port: int | None
+    pid: int | None
+    step: int | None
+    examples: int
+    memory_mib: int | None
+
+
+class RestartStatus(TypedDict):
+    task: str
+    cause: str
+    effect: str
+    time: float
+    seconds: float | None  # until training went on
+
+
+class Status(TypedDict):
+    """A plain dict. Keys that are not required are there once the run has a supervisor, or a record."""
+
+    id: str  # None in what --json prints for a run that was refused
+    name: str | None
+    state: str  # pending, running, succeeded, failed or stopped
+    exit_code: int | None  # once the run is over
+    error: str | None  # the first cause, with its task, host and traceback
+    global_step: int | None
+    last_step: int | None  # the step to reach
+    fraction: float | None  # of the training that is done
+    loss: float | None  # a moving average
+    examples: int  # trained on in this run, across restarts. Only our inputs count them
+    skipped_records: int
+    dropped_batches: int  # that came too late for their synchronous step
+    training_seconds: float
+    examples_per_second: float | None  # with start-up left out
+    time_spent: dict[str, float]  # seconds, by what they went to
+    advice: str | None  # what to change, if one thing took most of the time
+    metrics: dict[str, float]  # of the last evaluation, and what the job reported
+    gauges: dict[str, float]  # the latest measures during training, such as train_accuracy
+    restarts: int
+    restart_log: list[RestartStatus]
+    notes: list[str]  # such as where the run resumed from, or what memory to ask for
+    ckp_dir: str | None
+    checkpoint: str | None  # the newest
+    export_dir: str | None  # the version that this run exported
+    scalable: bool
+    wanted: dict[str, int]  # containers, by role
+    granted: dict[str, int]
+    tasks: list[TaskStatus]
+    page: str | None  # a link while the run lives, and then a file
+    tensorboard: str | None  # a link
+    provenance: dict[str, Any]  # the code, environment and inputs of the run
+    job: NotRequired[str]
+    args: NotRequired[list[str]]
+    started: NotRequired[float]  # seconds since 1970
+    updated: NotRequired[float]  # when the record was written
+    supervisor: NotRequired[dict[str, str]]  # its address and host
+
+
+def blank(run_id: str | None, /, **known: Any) -> Status:
+    """The status of a run that has said nothing yet. A key that may be None is, and any other is empty or 0."""
+    kinds = {key: kind for key, kind in Status.__annotations__.items() if key in Status.__required_keys__}
+    empty = {key: None if isinstance(kind, UnionType) else kind() for key, kind in kinds.items()}
+    return cast(Status, empty | {"id": run_id, "state": "pending"} | known)
 
 
 def events(status: Status) -> list[str]:
     """What is worth saying once: the notes and the restarts."""
     restarts = [f"{r['task']}: {r['cause']}; {r['effect']} [{n}]" for n, r in enumerate(status["restart_log"], 1)]
     return [*status["notes"], *restarts]
+
+
+def restart_text(restart: RestartStatus) -> str:
+    cost = "" if restart["seconds"] is None else f" It cost {restart['seconds']:.1f} s."
+    return f"{restart['cause']}; {restart['effect']}.{cost}"

@@ -78,27 +78,10 @@ class MemoryStore:
                 del self._values[key], self._owners[key]
 
     def methods(self) -> dict[str, Callable[..., Any]]:
-        """What an rpc.Server serves so that a RemoteStore can reach this store."""
-        return {name: getattr(self, name) for name in ("get", "get_prefix", "put", "delete", "claim")}
+        """What an rpc.Server serves, for `connect_store`."""
+        return {name: getattr(self, name) for name in rpc.calls_of(Store)}
 
 
-class RemoteStore:
+def connect_store(address: str, secret: str = "") -> Store:
     """The embedded store, from another process."""
-
-    def __init__(self, address: str, secret: str = "") -> None:
-        self._client = rpc.Client(address, "the run's store", secret)
-
-    def get(self, key: str) -> Any:
-        return self._client.call("get", key)
-
-    def get_prefix(self, prefix: str) -> dict[str, Any]:
-        return self._client.call("get_prefix", prefix)
-
-    def put(self, key: str, value: Any) -> None:
-        self._client.call("put", key, value)
-
-    def delete(self, key: str) -> None:
-        self._client.call("delete", key)
-
-    def claim(self, key: str, owner: str) -> bool:
-        return self._client.call("claim", key, owner)
+    return rpc.stub(Store, rpc.Client(address, "the run's store", secret).call)

@@ -1,10 +1,10 @@
 """A folder of exports as TensorFlow Serving reads it: one SavedModel in each numbered folder. Needs no TensorFlow."""
 
-import json
 from typing import Any
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.errors import BootstrapError, DataError
+from yarn_bootstrap.storage import documents
 
 ABOUT = "assets.extra/yarn-bootstrap.json"  # TensorFlow leaves this folder to other tools
 ABOUT_VERSION = 1
@@ -31,13 +31,7 @@ def publish(stage: str, folder: str) -> str:
 
 def about(version: str) -> dict[str, Any]:
     """What we noted beside an export. It is empty for one that another tool wrote."""
-    uri = storage.join(version, ABOUT)
-    if not storage.stat(uri):
-        return {}
     try:
-        noted = json.loads(storage.read_bytes(uri))
-        if noted["version"] > ABOUT_VERSION:
-            raise DataError(f"{uri} was written by a newer yarn-bootstrap. Upgrade this one.")
-    except (ValueError, KeyError, TypeError) as error:
-        raise DataError(f"cannot read {uri}: {error}") from error
-    return noted
+        return documents.read(uri, ABOUT_VERSION) if storage.stat(uri := storage.join(version, ABOUT)) else {}
+    except BootstrapError as error:  # a newer format too is a fault of the model that was named
+        raise DataError(str(error)) from error

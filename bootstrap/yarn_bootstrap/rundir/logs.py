@@ -5,17 +5,16 @@ replaced whole while it grows, because an HDFS file that is open for appending c
 """
 
 import collections
-import re
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from yarn_bootstrap import storage
+from yarn_bootstrap.protocol.messages import MASTER
 from yarn_bootstrap.storage import documents
 
 VERSION = 1
-MASTER = "master"  # the role of the supervisor's own lines
 LINE_LIMIT = 4000  # characters; a longer line is broken
 SEGMENT_BYTES = 1 << 20
 SEGMENTS = 256  # beyond these, the oldest but for the first are dropped
@@ -33,11 +32,6 @@ class Line(NamedTuple):
 
 def folder_of(record_uri: str) -> str:
     return record_uri.removesuffix(".json") + ".logs"
-
-
-def _segments(folder: str) -> dict[int, storage.Entry]:
-    entries = {storage.name(entry.uri): entry for entry in storage.listdir(folder)} if storage.stat(folder) else {}
-    return dict(sorted((int(name[:-5]), entry) for name, entry in entries.items() if re.fullmatch(r"\d+\.json", name)))
 
 
 def _size(line: Line) -> int:
@@ -81,7 +75,9 @@ class RunLog:
     def save(self, folder: str) -> None:
         """If this raises, the next call writes what it did not."""
         if self._number is None:
-            self._number = max(_segments(folder), default=0) + 1  # after those of an earlier application master
+            self._number = (
+                max(documents.numbered(folder), default=0) + 1
+            )  # after those of an earlier application master
         for _ in range(2 + UNSAVED_BYTES // SEGMENT_BYTES):
             is_full = self._fill()
             if not self._is_saved:
@@ -91,7 +87,7 @@ class RunLog:
                 return
             self._number, self._segment = self._number + 1, []
             if self._number > SEGMENTS:
-                for entry in list(_segments(folder).values())[1 : 2 - SEGMENTS or None]:
+                for entry in list(documents.numbered(folder).values())[1 : 2 - SEGMENTS or None]:
                     storage.remove(entry.uri)
 
     def _fill(self) -> bool:
@@ -115,7 +111,7 @@ class Follower:
         self._seen: storage.Entry | None = None
 
     def new_lines(self) -> Iterator[Line]:
-        for number, entry in _segments(self._folder).items():
+        for number, entry in documents.numbered(self._folder).items():
             if number < self._number or entry == self._seen:
                 continue
             lines = [Line(*fields) for fields in documents.read(entry.uri, VERSION)["lines"]]

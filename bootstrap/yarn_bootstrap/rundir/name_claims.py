@@ -6,7 +6,6 @@ claim up, so an application that comes too late knows that it must not train.
 """
 
 import contextlib
-import re
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -51,9 +50,8 @@ def _folder(name: str) -> str:
 
 
 def newest(name: str) -> Claim | None:
-    entries = storage.listdir(_folder(name)) if storage.stat(_folder(name)) else []
-    claims = [entry.uri for entry in entries if re.fullmatch(r"\d{9}\.json", storage.name(entry.uri))]
-    return Claim(claims[-1]) if claims else None
+    claims = documents.numbered(_folder(name))
+    return Claim(claims[max(claims)].uri) if claims else None
 
 
 def take(name: str, after: Claim | None, asked: str, provenance: str | None) -> Claim | None:

@@ -6,7 +6,6 @@ once the newest record's run is over.
 
 import json
 import logging
-import re
 import socket
 import threading
 import time
@@ -26,16 +25,10 @@ STALE_SECONDS = 120  # a record this old has no run behind it; allows for clocks
 
 def read(uri: str) -> Status:
     try:
-        return blank(None) | documents.read(uri, VERSION)  # an earlier release wrote fewer keys
+        return blank(None, **documents.read(uri, VERSION))  # an earlier release wrote fewer keys
     except DataError as error:
         advice = "If no run uses that folder, delete it."
         raise BootstrapError(f"{uri} is no run record ({error.__cause__}). {advice}") from error
-
-
-def _numbers(ckp_dir: str) -> list[int]:
-    folder = storage.join(ckp_dir, FOLDER)
-    names = [storage.name(entry.uri) for entry in storage.listdir(folder)] if storage.stat(folder) else []
-    return sorted(int(name[:-5]) for name in names if re.fullmatch(r"\d+\.json", name))
 
 
 def _uri(ckp_dir: str, number: int) -> str:
@@ -52,9 +45,9 @@ def locate(ckp_dir: str, run_id: str) -> str | None:
 
 
 def _search(ckp_dir: str, run_id: str | None) -> tuple[str | None, Status | None]:
-    for uri in (_uri(ckp_dir, number) for number in reversed(_numbers(ckp_dir))):
-        if run_id in (None, (record := read(uri))["id"]):
-            return uri, record
+    for entry in reversed(documents.numbered(storage.join(ckp_dir, FOLDER)).values()):
+        if run_id in (None, (record := read(entry.uri))["id"]):
+            return entry.uri, record
     return None, None
 
 
@@ -87,8 +80,7 @@ class RecordWriter:
 
     def __init__(self, ckp_dir: str, status: Status) -> None:
         """Take the directory. `earlier` is the record of this run's previous attempt, if there was one."""
-        numbers = _numbers(ckp_dir)
-        last = numbers[-1] if numbers else 0
+        last = max(documents.numbered(storage.join(ckp_dir, FOLDER)), default=0)
         newest = read(_uri(ckp_dir, last)) if last else None
         self.earlier = newest if newest and newest["id"] == status["id"] else None
         self.uri = _uri(ckp_dir, last if self.earlier else last + 1)

@@ -16,12 +16,10 @@ from yarn_bootstrap.agent.process import OwnTask
 from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE, BootstrapError, ClusterError
 from yarn_bootstrap.packaging import provenance
 from yarn_bootstrap.protocol import ipc, rpc
-from yarn_bootstrap.protocol.config import RUNS_FOLDER, Request
-from yarn_bootstrap.protocol.messages import DesiredState, Heartbeat, Phase
+from yarn_bootstrap.protocol.config import RUNS_FOLDER, RunConfig, RunInfo
+from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER, DesiredState, Heartbeat, Phase
 from yarn_bootstrap.standalone.rendezvous import Leader, Rendezvous, find_peers
-from yarn_bootstrap.supervisor.dashboards import follow_tokens
 from yarn_bootstrap.supervisor.loop import Supervisor
-from yarn_bootstrap.supervisor.policy.machine import Policy
 from yarn_bootstrap.task import context, failure, gpus
 from yarn_bootstrap.task.port_guard import ServerBinding
 from yarn_bootstrap.ui import terminal
@@ -38,7 +36,7 @@ def run(unused_args: Sequence[str] | None, run_task: Callable[[context.TaskConte
     except BootstrapError as error:
         print(f"error: {error}", file=sys.stderr)
         if "SKEIN_APPMASTER_ADDRESS" in os.environ:
-            from yarn_bootstrap.supervisor.yarn import fail_application
+            from yarn_bootstrap.supervisor.main import fail_application
 
             fail_application(str(error))
         raise SystemExit(error.exit_code) from None
@@ -66,7 +64,9 @@ class _Standalone:
         task.open()
         context.set_current(task)
         process = OwnTask(agents, threading.get_ident())
-        watcher = threading.Thread(target=self._watch, args=(process, 3 * run_info.heartbeat_timeout), daemon=True)
+        watcher = threading.Thread(
+            target=self._watch, args=(process, 3 * run_info.config.heartbeat_timeout), daemon=True
+        )
         watcher.start()
         try:
             if not rendezvous.binding.alone:
@@ -87,21 +87,13 @@ class _Standalone:
 
     def _supervise(self, leader: Leader, ckp_dir: str, on_cluster: bool) -> None:
         try:
-            request = Request(
-                sys.argv[0],
-                workers=leader.counts["worker"],
-                ps=leader.counts["ps"],
-                evaluator=bool(leader.counts.get("evaluator")),
-            )
-            run_info = request.run_info(leader.run_id, ckp_dir, on_cluster, leader.address)
-            policy = Policy.of(request, recover=False)
-            supervisor = Supervisor(
-                run_info, request.title, policy, self._rendezvous.store, leader.containers, leader.coordinator
-            )
-            supervisor.provenance.known = provenance.of_this_process(request.workers, request.ps, on_cluster)
-            follow_tokens(supervisor, request)
+            workers, ps, evaluators = (leader.counts.get(role, 0) for role in (WORKER, PS, EVALUATOR))
+            config = RunConfig(sys.argv[0], workers=workers, ps=ps, evaluator=evaluators > 0)
+            info = RunInfo(leader.run_id, config, ckp_dir, on_cluster, leader.address)
+            known, store = provenance.of_this_process(workers, ps, on_cluster), self._rendezvous.store
+            supervisor = Supervisor(info, store, leader.containers, leader.coordinator, known, recover=False)
             with terminal.Display() as progress:
-                status = supervisor.run(None, lambda now: progress.show(now) if now["state"] != "pending" else None)
+                status = supervisor.run(lambda now: progress.show(now) if now["state"] != "pending" else None)
                 progress.show(status)
             print(terminal.summary(status), flush=True)
             self._verdict = DesiredState(exit_code=status["exit_code"], reason=status["error"] or "the run was stopped")
@@ -117,8 +109,8 @@ class _Standalone:
         def leave() -> bool:
             return self._supervised.is_set() if rendezvous.leader else task.state.phase == Phase.DONE
 
-        member = Heartbeat(role=rendezvous.role, index=rendezvous.index, host=rendezvous.host)
-        desired = loop.serve(rendezvous.store, rendezvous.container, member, task, retry_seconds, leave)
+        identity = Heartbeat(role=rendezvous.role, index=rendezvous.index, host=rendezvous.host)
+        desired = loop.Agent(rendezvous.store, rendezvous.container, identity, task, retry_seconds).serve(leave)
         if rendezvous.leader:
             self._supervised.wait(retry_seconds)
             self._verdict = self._verdict or DesiredState(

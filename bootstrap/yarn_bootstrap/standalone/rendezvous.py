@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.job_flags import FLAGS
-from yarn_bootstrap.protocol import addresses, messages, rpc
+from yarn_bootstrap.protocol import addresses, job_args, messages, rpc
 from yarn_bootstrap.protocol.addresses import LOCAL_HOST
 from yarn_bootstrap.protocol.config import Limits
 from yarn_bootstrap.protocol.messages import PS, SERVER_ROLES, WORKER, Container
 from yarn_bootstrap.protocol.status import Status
-from yarn_bootstrap.protocol.store import MemoryStore, RemoteStore, Store, claim_slot
+from yarn_bootstrap.protocol.store import MemoryStore, Store, claim_slot, connect_store
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.loop import Containers
 from yarn_bootstrap.task.port_guard import ServerBinding
@@ -59,7 +59,7 @@ def find_peers() -> Rendezvous:
 
 def _given_place() -> tuple[Hosts, str, int] | None:
     """Flags that were typed come first, then the variables, TF_CONFIG, and last a job's own defaults for the flags."""
-    names = ("job_name", "task_index", "ps_hosts", "worker_hosts")
+    names = job_args.PLACE_FLAGS
     typed = {name: FLAGS[name].value for name in names if not FLAGS[name].using_default_value}
     values = {name: FLAGS[name].value for name in names}
     if "WORKER_HOSTS" in os.environ:  # JOB_NAME alone means nothing: Jenkins sets it
@@ -117,11 +117,11 @@ def _at_addresses(hosts: Hosts, role: str, index: int) -> Rendezvous:
         rendezvous.binding = ServerBinding(int(port), release=coordinator.close)
         return rendezvous
     client = rpc.Client(hosts[first][0], f"{first} 0, which must start too and not yet be training,")
-    known, address, secret = client.call("where", seconds=Limits().allocation_timeout, wait_for_ready=True)
+    known, address, secret = client.call("where", seconds=Limits.allocation_timeout, wait_for_ready=True)
     client.close()
     if known != hosts:
         raise UsageError(f"every task needs the same hosts, but {first} 0 has {known} and this one {hosts}")
-    store, container = RemoteStore(address, secret), f"{role}_{index}"
+    store, container = connect_store(address, secret), f"{role}_{index}"
     if not store.claim(f"{messages.SLOT_PREFIX}{role}/{index}", container):
         raise UsageError(f"another process is already {role} {index}")
     return Rendezvous(store, container, role, index, host, secret, None, ServerBinding(int(port)))

@@ -3,11 +3,12 @@
 import errno
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from yarn_bootstrap.errors import BootstrapError, DataError
-from yarn_bootstrap.storage import files
+from yarn_bootstrap.storage import files, uris
 
 
 def read(uri: str, version: int) -> dict[str, Any]:
@@ -30,6 +31,12 @@ def _read_current(uri: str) -> bytes:
         if error.errno != errno.ESTALE:
             raise
         return files.read_bytes(uri)  # its writer replaced it just then
+
+
+def numbered(folder: str) -> dict[int, files.Entry]:
+    """The documents named NUMBER.json in a folder that may be absent, lowest first."""
+    names = {uris.name(entry.uri): entry for entry in files.listdir(folder, missing_ok=True)}
+    return dict(sorted((int(name[:-5]), entry) for name, entry in names.items() if re.fullmatch(r"\d+\.json", name)))
 
 
 def write(uri: str, version: int, fields: Mapping[str, Any], overwrite: bool = True, indent: int | None = None) -> None:

@@ -47,10 +47,12 @@ def stat(uri: str) -> Entry | None:
     return _entry(uri, info) if _exists(info) else None
 
 
-def listdir(uri: str, recursive: bool = False) -> list[Entry]:
+def listdir(uri: str, recursive: bool = False, missing_ok: bool = False) -> list[Entry]:
     """The files and folders in a folder, sorted. Each one's URI starts with `uri` as it was given."""
     from pyarrow.fs import FileSelector
 
+    if missing_ok and not stat(uri):
+        return []
     filesystem, path = resolve(uri)
     with _naming(uri):
         found = filesystem.get_file_info(FileSelector(path, recursive=recursive))

@@ -3,6 +3,7 @@
 import getpass
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
@@ -23,6 +24,18 @@ def folder() -> Path | None:
         return Path(named)
     usual = [Path(home, "etc/hadoop") for home in [os.environ.get("HADOOP_HOME")] if home] + [Path("/etc/hadoop/conf")]
     return next((path for path in usual if path.is_dir()), None)
+
+
+def find_java() -> Path:
+    """JAVA_HOME's `java`, or else the first on PATH."""
+    home = os.environ.get("JAVA_HOME")
+    if found := shutil.which("java", path=None if home is None else f"{home}/bin"):
+        return Path(found).resolve()
+    problem = "there is no `java` on PATH" if home is None else f"JAVA_HOME is {home!r}, which has no bin/java"
+    raise UsageError(
+        f"Hadoop needs Java, and {problem}.\n  Set JAVA_HOME to the Java that Hadoop uses here (hadoop-env.sh often"
+        " names it), or install one: apt install openjdk-17-jre-headless"
+    )
 
 
 def origin() -> str:

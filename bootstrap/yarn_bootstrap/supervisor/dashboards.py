@@ -1,41 +1,28 @@
-"""What a launcher sets up around its supervisor: the page, TensorBoard, and an eye on the delegation tokens."""
+"""Serves a live run's page and its TensorBoard."""
 
 import json
-import math
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Self
 
-from yarn_bootstrap.errors import ClusterError, UsageError
-from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap import storage
+from yarn_bootstrap.errors import ClusterError
 from yarn_bootstrap.protocol.status import Status
-from yarn_bootstrap.storage import tokens
 from yarn_bootstrap.supervisor.loop import Supervisor
 from yarn_bootstrap.ui.page_server import PageServer
 
 Publish = Callable[[str, str], str]  # from a page's name and its address on loopback, to the address for people
 
 
-def follow_tokens(supervisor: Supervisor, request: Request) -> None:
-    try:
-        end = min((token.end for token in tokens.current()), default=math.inf)
-    except UsageError as error:
-        return supervisor.note(f"the run cannot tell when its tokens end: {error}")
-    if end < math.inf:
-        supervisor.deadlines.follow_tokens(end, time.time(), request.limits.stop_timeout)
-
-
 class Dashboards:
     """Give `watch` each status. Neither page is worth a run, so their failures are notes."""
 
-    def __init__(self, supervisor: Supervisor, request: Request, publish: Publish = lambda _, url: url + "/") -> None:
-        self._supervisor, self._request, self._publish = supervisor, request, publish
+    def __init__(self, supervisor: Supervisor, publish: Publish = lambda _, url: url + "/") -> None:
+        self._supervisor, self._config, self._publish = supervisor, supervisor.info.config, publish
         self._board: subprocess.Popen[bytes] | None = None
         self._is_over = False
-        follow_tokens(supervisor, request)
 
     def __enter__(self) -> Self:
         self._server = PageServer(self._supervisor.recorder.page)
@@ -49,9 +36,10 @@ class Dashboards:
             self._supervisor.note(f"the run has no link to its {name}: {error}")
 
     def watch(self, status: Status) -> None:
-        if self._request.tensorboard and status["ckp_dir"] and not self._board:
+        if self._config.tensorboard and status["ckp_dir"] and not self._board:
             command = [sys.executable, "-P", "-m", "yarn_bootstrap", "tensorboard", "--json", "--port=0", "--owned"]
-            command += [f"--logdir={self._request.logdir}"] if self._request.logdir else []
+            logdir, on_cluster = self._config.logdir, self._supervisor.info.on_cluster
+            command += [f"--logdir={storage.qualify(logdir, on_cluster)}"] if logdir else []
             self._board = subprocess.Popen(
                 [*command, "--", status["ckp_dir"]],
                 stdin=subprocess.DEVNULL,

@@ -2,20 +2,23 @@
 
 import dataclasses
 import logging
+import math
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from yarn_bootstrap.errors import BootstrapError, ClusterError
-from yarn_bootstrap.protocol import messages, rpc
-from yarn_bootstrap.protocol.messages import WORKER, Container, DesiredState, Heartbeat, Phase, RunInfo
-from yarn_bootstrap.protocol.status import Status
+from yarn_bootstrap.errors import BootstrapError, ClusterError, UsageError
+from yarn_bootstrap.protocol import job_args, messages, rpc
+from yarn_bootstrap.protocol.config import RunInfo
+from yarn_bootstrap.protocol.messages import WORKER, Container, DesiredState, Heartbeat, Phase
+from yarn_bootstrap.protocol.status import LIVE_STATES, Status
 from yarn_bootstrap.protocol.store import Store
-from yarn_bootstrap.rundir import record
+from yarn_bootstrap.storage import tokens
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.deadlines import Deadlines
-from yarn_bootstrap.supervisor.policy.machine import Outcome, Policy, Snapshot
+from yarn_bootstrap.supervisor.policy import Policy, Snapshot
+from yarn_bootstrap.supervisor.policy.lifecycle import STOPPED, Outcome
 from yarn_bootstrap.supervisor.provenance import Provenance
 from yarn_bootstrap.supervisor.recorder import Recorder
 from yarn_bootstrap.supervisor.status import describe
@@ -38,182 +41,170 @@ class Containers(Protocol):
 
 
 class Supervisor:
+    """`run` calls `begin`, `tick` until `is_over`, and `close`. A simulation brings its own recorder and clock.
+
+    `how` is for the Policy. `clock` gives the seconds since 1970.
+    """
+
     def __init__(
         self,
-        run_info: RunInfo,
-        name: str,
-        policy: Policy,
+        info: RunInfo,
         store: Store,
         containers: Containers,
         coordinator: Coordinator,
-    ):
-        self._run_info, self._policy, self._store, self._containers = run_info, policy, store, containers
-        self._coordinator = coordinator
+        provenance: Mapping[str, Any],
+        recorder: Recorder | None = None,
+        clock: Callable[[], float] = time.time,
+        **how: Any,
+    ) -> None:
+        self.info, self.policy, self.recorder = info, Policy(info.config, **how), recorder or Recorder(coordinator.log)
+        self.note = self.policy.totals.note
+        self._store, self._containers, self._coordinator, self._clock = store, containers, coordinator, clock
         self._facts: dict[str, Any] = {
-            "id": run_info.run_id,
-            "name": name,
-            "job": run_info.job,
-            "args": run_info.args,
+            "id": info.run_id,
+            "name": info.config.title,
+            "job": info.config.entry_point,
+            "args": info.config.job_args,
             "ckp_dir": None,
-            "started": time.time(),
-            "supervisor": {"address": run_info.coordinator, "host": socket.gethostname()},
+            "started": clock(),
+            "supervisor": {"address": info.coordinator, "host": socket.gethostname()},
         }
-        self.provenance = Provenance()
-        self.deadlines = Deadlines()
-        self.recorder = Recorder(coordinator.log)
-        self._record: record.RecordWriter | None = None
+        self._provenance, self._deadlines = Provenance(provenance), Deadlines()
         self._sent: dict[str, DesiredState] = {}
-        self._clock = 0.0
+        self._ticked_at = self._answered_at = self._published_at = self._elapsed = 0.0
+
+    @property
+    def is_over(self) -> bool:
+        return self.policy.lifecycle.outcome is not None
 
     def status(self) -> Status:
-        earlier = self._record.earlier if self._record else None
-        facts = self._facts | {"provenance": self.provenance.describe(self._coordinator.files)}
-        return describe(self._policy, facts, self._coordinator.fraction(), earlier)
+        facts = self._facts | {"provenance": self._provenance.describe(self._coordinator.shared.values)}
+        return describe(self.policy, facts, self._coordinator.fraction(), self.recorder.earlier)
 
     def announce(self, **facts: Any) -> None:
         """Add to the status, from any thread."""
         self._facts.update(facts)
 
-    def note(self, text: str) -> None:
-        self._policy.totals.note(text)
+    def abort(self) -> None:
+        """Stop at once, with no checkpoint."""
+        self.policy.lifecycle.end(STOPPED)
 
-    def run(
-        self,
-        ckp_dir: str | None,
-        watch: Callable[[Status], None] | None = None,
-        drain: Callable[[], None] | None = None,
-    ) -> Status:
-        """Block until the run is over, and return its last status. Without `ckp_dir`, the job is asked for it.
-
-        `drain` is the last chance to add to the journal.
-        """
+    def run(self, watch: Callable[[Status], None], drain: Callable[[], None] = lambda: None) -> Status:
+        """Block until the run is over, and return its last status. `drain` is the last chance to add to the log."""
         try:
-            self._store.put(messages.RUN_INFO_KEY, dataclasses.asdict(self._run_info))
-            if ckp_dir:
-                self._take_directory(ckp_dir)
-            self._loop(watch)
+            self._follow_tokens()
+            self.begin(time.monotonic())
+            while not self.is_over:
+                self.tick(time.monotonic(), watch)
+                time.sleep(TICK_SECONDS + len(self.policy.members.by_container) / 1000)
         except (BootstrapError, OSError) as error:
-            self._policy.fail(str(error), getattr(error, "exit_code", BootstrapError.exit_code))
-        self._coordinator.update(self._policy.generation, {})
-        if drain:
-            drain()
-        return self._close()
+            self.policy.lifecycle.fail(str(error), getattr(error, "exit_code", BootstrapError.exit_code))
+        return self.close(drain)
+
+    def _follow_tokens(self) -> None:
+        try:
+            if ends := [token.end for token in tokens.current() if token.end < math.inf]:
+                self._deadlines.follow_tokens(min(ends), self._clock(), self.info.config.stop_timeout)
+        except UsageError as error:
+            self.note(f"the run cannot tell when its tokens end: {error}")
+
+    def begin(self, now: float) -> None:
+        """Unless the job's arguments name the checkpoint directory, its first task is asked for that."""
+        self._ticked_at = self._answered_at = now
+        self._store.put(messages.RUN_INFO_KEY, self.info.to_json())
+        if ckp_dir := job_args.path_flag(self.info.config.job_args, "ckp_dir", self.info.on_cluster):
+            self._take_directory(ckp_dir)
 
     def _take_directory(self, ckp_dir: str) -> None:
         self._facts["ckp_dir"] = ckp_dir
-        self._record = record.RecordWriter(ckp_dir, self.status())
-        self._coordinator.files.update(self._record.files)
-        earlier = self._record.earlier
-        if earlier and earlier["state"] not in record.LIVE_STATES:
-            # YARN retries every application that does not succeed. This one has had its say.
-            self._policy.outcome = Outcome(earlier["state"], earlier["exit_code"], earlier["error"])
-            return
-        self.recorder.open(self._record.uri)
-        if earlier:
-            self._policy.wanted[WORKER] = earlier["wanted"][WORKER]
+        self._coordinator.shared.values.update(self.recorder.open(ckp_dir, self.status()))
+        if verdict := self._earlier_verdict():
+            self.policy.lifecycle.end(Outcome(verdict["state"], verdict["exit_code"] or 0, verdict["error"]))
 
-    def _loop(self, watch: Callable[[Status], None] | None) -> None:
-        ticked_at = answered_at = time.monotonic()
-        published_at = 0.0
-        while not self._policy.outcome:
-            now = time.monotonic()
-            self._clock += min(now - ticked_at, LONGEST_TICK_SECONDS)
-            ticked_at = now
-            try:
-                self._tick()
-                if now - published_at > STATUS_SECONDS and not self._policy.outcome:
-                    published_at = now
-                    self._publish(watch)
-                answered_at = now
-            except rpc.Unreachable as error:
-                if now - answered_at > STORE_RETRY_SECONDS:
-                    raise
-                logging.warning("%s; trying again", error)
-            time.sleep(TICK_SECONDS + len(self._policy.members) / 1000)
+    def _earlier_verdict(self) -> Status | None:
+        """YARN retries every application that does not succeed, also one that has had its say."""
+        earlier = self.recorder.earlier
+        return earlier if earlier and earlier["state"] not in LIVE_STATES else None
 
-    def _tick(self) -> None:
-        policy, store = self._policy, self._store
-        heartbeats = {name: Heartbeat(**fields) for name, fields in store.get_prefix(messages.HEARTBEAT_PREFIX).items()}
-        containers = self._containers.list()
-        requests = store.get_prefix(messages.REQUEST_PREFIX)
-        if not self._record and (named := next((r.ckp_dir for r in heartbeats.values() if r.ckp_dir), None)):
+    def tick(self, now: float, watch: Callable[[Status], None]) -> None:
+        """`watch` is given each status that is published."""
+        self._elapsed, self._ticked_at = self._elapsed + min(now - self._ticked_at, LONGEST_TICK_SECONDS), now
+        try:
+            self._reconcile()
+            if now - self._published_at > STATUS_SECONDS and not self.is_over:
+                self._published_at, status = now, self.status()
+                self._store.put(messages.STATUS_KEY, status)
+                watch(status)
+                self.recorder.add(status, self._coordinator.shared.values)
+            self._answered_at = now
+        except rpc.Unreachable as error:
+            if now - self._answered_at > STORE_RETRY_SECONDS:
+                raise
+            logging.warning("%s; trying again", error)
+
+    def _snapshot(self) -> Snapshot:
+        beats = {name: Heartbeat(**each) for name, each in self._store.get_prefix(messages.HEARTBEAT_PREFIX).items()}
+        containers, requests = self._containers.list(), self._store.get_prefix(messages.REQUEST_PREFIX)
+        if not self._facts["ckp_dir"] and (
+            named := next((each.ckp_dir for each in beats.values() if each.ckp_dir), None)
+        ):
             self._take_directory(named)
-        if self._record and self._record.ousted:
-            policy.fail(f"another run has taken over {self._facts['ckp_dir']}", ClusterError.exit_code)
-        if policy.outcome:
-            return
-        started = (self._record and self._record.earlier) or self._facts
-        is_due = self.deadlines.check(started["started"] + policy.limits.timeout, time.time(), self.note)
-        stop = is_due or "stop" in requests
+        if self.recorder.is_ousted:
+            raise ClusterError(f"another run has taken over {self._facts['ckp_dir']}")
+        earlier = self.recorder.earlier
+        started = earlier["started"] if earlier else self._facts["started"]
+        is_due = self._deadlines.check(started + self.info.config.timeout, self._clock(), self.note)
         if isinstance(requests.get("stop"), str):
             self.note(requests["stop"])
-        snapshot = Snapshot(heartbeats, containers, bool(self._record), stop, requests.get("workers"))
-        actions = policy.step(snapshot, self._clock)
-        # Before any order goes out: a task may call the desk as soon as it has one.
-        self._coordinator.update(policy.generation, policy.live())
-        self._coordinator.set_hosts({member.heartbeat.host for member in policy.members.values()})
-        if policy.outcome:
+        workers = requests.get("workers", earlier["wanted"][WORKER] if earlier else None)
+        return Snapshot(beats, containers, bool(self._facts["ckp_dir"]), is_due or "stop" in requests, workers)
+
+    def _reconcile(self) -> None:
+        snapshot, members = self._snapshot(), self.policy.members
+        actions = self.policy.step(snapshot, self._elapsed)
+        # Before anything goes out: a task may call the coordinator as soon as it is told to start.
+        self._coordinator.update(members.generation, members.live(), {member.heartbeat.host for member in members})
+        if self.is_over:
             return
-        for name, member in policy.members.items():
-            if member.phase == Phase.RUNNING:  # the others have yet to ask for the hosts
-                actions.desired[name] = dataclasses.replace(
-                    actions.desired[name], hosts_changed=self._coordinator.hosts_changed
-                )
-        self._send(actions.desired)
-        for container in containers:
-            if container.id in policy.gone and container.state != "ended":
+        for name, desired in actions.desired.items():
+            if members.by_container[name].phase == Phase.RUNNING:  # the others have yet to ask for the hosts
+                desired = dataclasses.replace(desired, hosts_changed=self._coordinator.shared.hosts_changed)
+            self._send(name, desired)
+        for container in snapshot.containers:
+            if container.id in members.gone and container.state != "ended":
                 self._containers.remove(container.id)
-        for name in heartbeats.keys() & policy.gone:
-            self._send({name: DISMISSED})
-            store.delete(messages.HEARTBEAT_PREFIX + name)
+        for name in snapshot.heartbeats.keys() & members.gone:
+            self._send(name, DISMISSED)
+            self._store.delete(messages.HEARTBEAT_PREFIX + name)
         for role, size in actions.add:
             self._containers.add(role, size)
 
-    def _send(self, desired: dict[str, DesiredState]) -> None:
-        for container, wanted in desired.items():
-            if self._sent.get(container) != wanted:
-                self._store.put(messages.DESIRED_PREFIX + container, dataclasses.asdict(wanted))
-                self._sent[container] = wanted
+    def _send(self, container: str, desired: DesiredState) -> None:
+        if self._sent.get(container) != desired:
+            self._store.put(messages.DESIRED_PREFIX + container, dict(vars(desired)))
+            self._sent[container] = desired
 
-    def _publish(self, watch: Callable[[Status], None] | None) -> None:
-        status = self.status()
-        self._store.put(messages.STATUS_KEY, status)
-        if self._record:
-            self._record.refresh(status, self._coordinator.files)
-        if watch:
-            watch(status)
-        self.recorder.add(status)
-
-    def _close(self) -> Status:
+    def close(self, drain: Callable[[], None] = lambda: None) -> Status:
+        self._coordinator.update(self.policy.members.generation, {})
+        drain()
         try:
             if not self._facts["ckp_dir"]:
-                self._take_directory(self._run_info.ckp_dir)
-            if self._record:
-                earlier = self._record.earlier
-                if earlier and earlier["state"] not in record.LIVE_STATES:
-                    return earlier
-                self._facts |= {"page": self._close_recorder(), "tensorboard": None}
-                self._record.close(self.status(), dict(self._coordinator.files))
+                self._take_directory(self.info.ckp_dir)
+            if verdict := self._earlier_verdict():
+                return verdict
+            self.announce(page=None, tensorboard=None)
+            try:  # before the record, so that whoever sees the run's end finds all of its log
+                self.announce(page=self.recorder.close_log(self.status()))
+            except OSError as error:
+                self.note(f"the run's log and page could not be written: {error}")
+            self.recorder.close(self.status(), self._coordinator.shared.values)
         except (BootstrapError, OSError) as error:
             self.note(f"the run record could not be written: {error}")
         return self.status()
-
-    def _close_recorder(self) -> str | None:
-        """Before the record, so that whoever sees the run's end finds all of its log."""
-        try:
-            return self.recorder.close(self.status())
-        except OSError as error:
-            self.note(f"the run's log and page could not be written: {error}")
-            return None
 
     def dismiss_all(self, status: Status) -> None:
         """Tell the containers, and whoever follows the run, how it ended."""
         self._store.put(messages.STATUS_KEY, status)
         reason = status["error"] or f"the run has {status['state']}"
-        members = self._policy.members
-        self._send(
-            {
-                c: DesiredState(member.incarnation, exit_code=status["exit_code"], reason=reason)
-                for c, member in members.items()
-            }
-        )
+        for name, member in self.policy.members.by_container.items():
+            self._send(name, DesiredState(member.incarnation, exit_code=status["exit_code"], reason=reason))

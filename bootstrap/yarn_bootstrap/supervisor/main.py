@@ -4,15 +4,16 @@ import functools
 import os
 import sys
 import urllib.parse
+from collections.abc import Mapping
 from typing import Any
 
 from yarn_bootstrap import storage
+from yarn_bootstrap.data.tables.directory import check_data
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.packaging import provenance
 from yarn_bootstrap.packaging.job_lookup import check_job
 from yarn_bootstrap.protocol import job_args, rpc, skein_app
-from yarn_bootstrap.protocol.config import RUNS_FOLDER, Request
-from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER
+from yarn_bootstrap.protocol.config import RUNS_FOLDER, RunConfig, RunInfo
 from yarn_bootstrap.protocol.skein_app import Application, SkeinStore, own_host, role_of
 from yarn_bootstrap.protocol.status import Status
 from yarn_bootstrap.rundir import name_claims
@@ -20,13 +21,12 @@ from yarn_bootstrap.storage import hadoop_conf, hadoop_user
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.dashboards import Dashboards
 from yarn_bootstrap.supervisor.loop import Supervisor
-from yarn_bootstrap.supervisor.policy.machine import Policy
 from yarn_bootstrap.supervisor.yarn import SkeinContainers, end_application
 from yarn_bootstrap.ui import terminal
 
 
-def supervise(job: str, args: list[str], **settings: Any) -> int:
-    """Run the application to its end. The spec says how many of each role there are."""
+def supervise(given: Mapping[str, Any]) -> int:
+    """Run the application to its end. `given` is its command line, and the spec says the rest."""
     if "SKEIN_APPMASTER_ADDRESS" not in os.environ:
         raise UsageError("`master` is the master's script in a Skein spec: see yarn-app/ymnist.yaml")
     app = Application.from_current()
@@ -34,25 +34,22 @@ def supervise(job: str, args: list[str], **settings: Any) -> int:
     for name, service in containers.spec.services.items():
         if role_of(name) in containers.counts and (service.max_restarts or not service.allow_failures):
             raise UsageError(f"the service {name} needs `allow_failures: true` and no `max_restarts`: we restart it")
-    counts = containers.counts
-    request = Request(
-        job, args, containers.spec.name, counts[WORKER], counts[PS], evaluator=counts[EVALUATOR] > 0, **settings
-    )
+    config = RunConfig.from_master(given, containers.spec.name, containers.counts, os.environ)
     claim = name_claims.Claim(os.environ[name_claims.VARIABLE]) if name_claims.VARIABLE in os.environ else None
     if claim and not claim.decide(app.id):
-        raise UsageError(f"a later submission has taken the name {request.name}, so this one does not train")
-    check_job(job)
-    job_args.check_data(args, on_cluster=True)
-
+        raise UsageError(f"a later submission has taken the name {config.name}, so this one does not train")
+    check_job(config.entry_point)
+    check_data(*job_args.data_flags(config.job_args, on_cluster=True))
     coordinator = Coordinator()
     server = rpc.Server("[::]:0", coordinator.methods(app.id), app.secret())
     default_dir = storage.qualify(f"{RUNS_FOLDER}/{app.id}", on_cluster=True)
-    run_info = request.run_info(app.id, default_dir, True, f"{own_host()}:{server.port}")
+    info = RunInfo(app.id, config, default_dir, True, f"{own_host()}:{server.port}")
     hint = f"\n  Does that node have {sys.executable}? See: yarn logs -applicationId {app.id}"
-    policy = Policy.of(request, sizes=containers.sizes, start_hint=hint)
-    supervisor = Supervisor(run_info, request.title, policy, SkeinStore(app), containers, coordinator)
-    supervisor.provenance.known = provenance.of_master(request)
-    with terminal.Display() as log, Dashboards(supervisor, request, functools.partial(_proxied, app)) as dashboards:
+    known = provenance.of_master(config)
+    supervisor = Supervisor(
+        info, SkeinStore(app), containers, coordinator, known, sizes=containers.sizes, start_hint=hint
+    )
+    with terminal.Display() as log, Dashboards(supervisor, functools.partial(_proxied, app)) as dashboards:
 
         def watch(status: Status) -> None:
             nonlocal claim
@@ -63,11 +60,11 @@ def supervise(job: str, args: list[str], **settings: Any) -> int:
             dashboards.watch(status)
             app.set_progress(status["fraction"] or 0)
 
-        status = supervisor.run(job_args.path_flag(args, "ckp_dir", on_cluster=True), watch)
+        status = supervisor.run(watch)
     print(terminal.details(status), flush=True)
     supervisor.dismiss_all(status)
     end_application(app, status)
-    return status["exit_code"]
+    return status["exit_code"] or 0
 
 
 def _proxied(app: Application, name: str, url: str) -> str:
@@ -79,3 +76,9 @@ def _proxied(app: Application, name: str, url: str) -> str:
     query = {"tensorboardColab": "true"} if is_board else {}
     query |= {} if hadoop_user.is_secure(settings := hadoop_conf.load()) else {"user.name": hadoop_user.user(settings)}
     return f"{address}?{urllib.parse.urlencode(query)}".rstrip("?")
+
+
+def fail_application(message: str) -> None:
+    """For errors that come before there is a supervisor. Does nothing outside YARN."""
+    if "SKEIN_APPMASTER_ADDRESS" in os.environ:
+        Application.from_current().shutdown("FAILED", message)

@@ -1,4 +1,4 @@
-"""What a run was made of: what its launcher knew, and what its tasks agreed on."""
+"""A run's provenance: what its client knew, and what its tasks agreed on."""
 
 import shlex
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ LISTED_FILES = 100  # the status is sent twice a second; the record's .inputs fi
 
 
 class Provenance:
-    def __init__(self) -> None:
-        self.known: dict[str, Any] = {}
+    def __init__(self, known: Mapping[str, Any]) -> None:
+        self._known = known
         self._inputs: tuple[int, dict[str, Any] | None] = 0, None
 
     def describe(self, agreed: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,7 +21,7 @@ class Provenance:
             sizes = dict(sorted(pair for each in listings for pair in each.items()))
             summary = {"count": len(sizes), "bytes": sum(sizes.values()), "hash": digest(sizes)}
             self._inputs = len(listings), summary | {"files": list(sizes)[:LISTED_FILES]}
-        known, model = dict(self.known), agreed.get(INIT_KEY)
+        known, model = dict(self._known), agreed.get(INIT_KEY)
         if command := known.get("command"):  # with the very model, where a folder that has moved on since was named
             pinned = (f"--init_from={model}" if model and arg.startswith("--init_from=") else arg for arg in command)
             known["command"] = shlex.join(pinned)

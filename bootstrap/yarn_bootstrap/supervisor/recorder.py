@@ -1,13 +1,15 @@
-"""Keeps what a person looks at afterwards: a run's log, its history and its page. It never holds up the supervisor."""
+"""Keeps what outlives a run: its record, its log, its history and its page. It never holds up the supervisor."""
 
 import logging
 import threading
 import time
+from typing import Any
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.protocol.status import Status, blank, events
+from yarn_bootstrap.protocol.messages import MASTER
+from yarn_bootstrap.protocol.status import LIVE_STATES, Status, blank, events
 from yarn_bootstrap.rundir import history, logs
-from yarn_bootstrap.rundir.logs import MASTER
+from yarn_bootstrap.rundir.record import RecordWriter
 from yarn_bootstrap.storage import documents
 from yarn_bootstrap.ui import page
 
@@ -20,17 +22,36 @@ class Recorder:
         self._log, self._history = lines, history.History()
         self._status = blank(None)
         self._said: set[str] = set()
+        self._record: RecordWriter | None = None
         self._folder: str | None = None
         self._over = threading.Event()
-        self._saver = threading.Thread(target=self._keep_saving, name="chronicle", daemon=True)
+        self._saver = threading.Thread(target=self._keep_saving, name="recorder", daemon=True)
 
-    def open(self, record_uri: str) -> None:
-        self._folder = logs.folder_of(record_uri)
-        self._saver.start()
-        if storage.stat(uri := storage.join(self._folder, history.FILE)):  # an earlier application master's
-            self._history.points = documents.read(uri, history.VERSION)["points"]
+    @property
+    def earlier(self) -> Status | None:
+        """The record that an earlier application master of this run left."""
+        return self._record.earlier if self._record else None
 
-    def add(self, status: Status, last: bool = False) -> None:
+    @property
+    def is_ousted(self) -> bool:
+        return bool(self._record and self._record.ousted)
+
+    def open(self, ckp_dir: str, status: Status) -> dict[str, Any]:
+        """Take the checkpoint directory. Returns what the tasks of an earlier application master agreed on."""
+        self._record = RecordWriter(ckp_dir, status)
+        if not self.earlier or self.earlier["state"] in LIVE_STATES:
+            self._folder = logs.folder_of(self._record.uri)
+            self._saver.start()
+            if storage.stat(uri := storage.join(self._folder, history.FILE)):
+                self._history.points = documents.read(uri, history.VERSION)["points"]
+        return self._record.files
+
+    def add(self, status: Status, shared: dict[str, Any]) -> None:
+        if self._record:
+            self._record.refresh(status, shared)
+        self._observe(status, last=False)
+
+    def _observe(self, status: Status, last: bool) -> None:
         self._status = status
         self._history.add(status, time.time(), last)
         news = [text for text in events(status) if text not in self._said]
@@ -58,15 +79,19 @@ class Recorder:
         documents.write(storage.join(folder, history.FILE), history.VERSION, {"points": points})
         return points
 
-    def close(self, status: Status) -> str | None:
+    def close_log(self, status: Status) -> str | None:
         """Returns the URI of the page."""
         self._over.set()
         if not self._folder:
             return None
         self._saver.join(WAIT_SECONDS)
-        self.add(status, last=True)
+        self._observe(status, last=True)
         self._log.save(self._folder)
         self._save_history(self._folder)
-        uri = storage.join(status["ckp_dir"], f"{status['id']}.html")
+        uri = storage.join(str(status["ckp_dir"]), f"{status['id']}.html")
         storage.write_bytes(uri, self.page(live=False).encode(errors="replace"), overwrite=True)
         return uri
+
+    def close(self, status: Status, shared: dict[str, Any]) -> None:
+        if self._record:
+            self._record.close(status, dict(shared))

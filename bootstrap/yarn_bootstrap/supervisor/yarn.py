@@ -1,7 +1,5 @@
 """YARN as the supervisor's source of containers."""
 
-import os
-
 import skein
 
 from yarn_bootstrap.protocol.messages import ROLES, Container
@@ -50,9 +48,3 @@ def end_application(app: Application, status: Status) -> None:
     """The first cause comes first in YARN's diagnostics."""
     lines = [status["error"], terminal.summary(status), *(f"  note: {note}" for note in status["notes"])]
     app.shutdown(_FINAL_STATUS[status["state"]], "\n".join(filter(None, lines)))
-
-
-def fail_application(message: str) -> None:
-    """For errors that come before there is a supervisor. Does nothing outside YARN."""
-    if "SKEIN_APPMASTER_ADDRESS" in os.environ:
-        Application.from_current().shutdown("FAILED", message)

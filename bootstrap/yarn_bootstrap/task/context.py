@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.protocol import coordinator as calls
 from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.config import RunInfo
 from yarn_bootstrap.protocol.ipc import receive, send, shorten
-from yarn_bootstrap.protocol.messages import DesiredState, Phase, RunInfo, TaskState
+from yarn_bootstrap.protocol.messages import PS, DesiredState, Phase, TaskState
 from yarn_bootstrap.waiting import wait_for
 
 HEARTBEAT_SECONDS = 0.25
@@ -38,6 +40,13 @@ class TaskContext:
         self._coordinator: rpc.Client | None = None
         self._lock = threading.Lock()
         self._confirmed_at = time.monotonic()
+        self.splits, self.barrier = rpc.stub(calls.Splits, self._call), rpc.stub(calls.Barrier, self._call)
+        self.progress, self.shared = rpc.stub(calls.Progress, self._call), rpc.stub(calls.SharedValues, self._call)
+        self.fencing = rpc.stub(calls.Fencing, self._call)
+
+    @property
+    def has_ps(self) -> bool:
+        return bool(self.cluster and self.cluster[PS])
 
     def open(self) -> None:
         threading.Thread(target=self._send_heartbeats, name="link", daemon=True).start()
@@ -73,20 +82,19 @@ class TaskContext:
         """Tell the user something that belongs in the run's result."""
         self.update(notes=[*self.state.notes[-9:], shorten(text, 1000)])
 
-    def ask(self, method: str, *args: Any) -> Any:
-        """Call the desk. Raises Replaced if the supervisor has given this task up."""
+    def _call(self, method: str, *args: Any) -> Any:
         if self._coordinator is None:  # not before: a job may fork at its start, which a gRPC channel does not survive
             self._coordinator = rpc.Client(self.run_info.coordinator, "the run's supervisor", self._secret)
         asked_at = time.monotonic()
-        seconds = 3 * self.run_info.heartbeat_timeout
+        seconds = 3 * self.run_info.config.heartbeat_timeout
         answer = self._coordinator.call(method, self.state.incarnation, *args, seconds=seconds, wait_for_ready=True)
         self._confirmed_at = asked_at
         return answer
 
     def check_lease(self) -> None:
         """Make sure that this task still has its slot. It cannot have lost it sooner than a heartbeat's timeout."""
-        if time.monotonic() - self._confirmed_at > self.run_info.heartbeat_timeout / 4:
-            self.ask("confirm")
+        if time.monotonic() - self._confirmed_at > self.run_info.config.heartbeat_timeout / 4:
+            self.fencing.confirm()
 
 
 _current: TaskContext | None = None

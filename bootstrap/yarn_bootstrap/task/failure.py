@@ -74,5 +74,5 @@ def halt(task: TaskContext, error: BaseException) -> NoReturn:
     report(task, error)
     sys.stdout.flush()
     if not isinstance(error, Replaced):
-        time.sleep(3 * task.run_info.heartbeat_timeout)
+        time.sleep(3 * task.run_info.config.heartbeat_timeout)
     os._exit(ClusterError.exit_code)

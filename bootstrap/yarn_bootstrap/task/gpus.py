@@ -4,13 +4,12 @@ import errno
 import os
 import shutil
 import socket
-import subprocess
 from collections.abc import Callable
 
-from yarn_bootstrap.errors import ClusterError
+from yarn_bootstrap.protocol.config import GPUS_VARIABLE
 from yarn_bootstrap.protocol.messages import PS, WORKER
+from yarn_bootstrap.waiting import run_program
 
-VARIABLE = "YARN_BOOTSTRAP_GPUS"  # how many each worker asked for
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 LISTING_SECONDS = 60
 
@@ -18,7 +17,7 @@ _held: list[socket.socket] = []
 
 
 def choose(role: str, who: str, note: Callable[[str], None]) -> None:
-    wanted = int(os.environ.get(VARIABLE) or 0)
+    wanted = int(os.environ.get(GPUS_VARIABLE) or 0)
     if role == PS or (wanted and role != WORKER):
         os.environ[VISIBLE] = ""
         return
@@ -47,11 +46,7 @@ def _devices() -> list[str]:
         return [device.strip() for device in os.environ[VISIBLE].split(",") if device.strip() not in ("", "-1")]
     if not shutil.which("nvidia-smi"):
         return []
-    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    try:
-        listed = subprocess.run(command, capture_output=True, text=True, timeout=LISTING_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise ClusterError(f"gave up after {LISTING_SECONDS} s of waiting for nvidia-smi") from None
+    listed = run_program(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], LISTING_SECONDS, "nvidia-smi")
     return [word for word in listed.stdout.split() if word.startswith("GPU-")]
 
 

@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 
 from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.protocol import rpc
+from yarn_bootstrap.protocol.config import RunInfo
 from yarn_bootstrap.protocol.ipc import DUMP_SIGNAL
-from yarn_bootstrap.protocol.messages import Phase, RunInfo
+from yarn_bootstrap.protocol.messages import Phase
 from yarn_bootstrap.task import context, failure, fork_server, gpus, request_ids, tf_logging
 from yarn_bootstrap.task.port_guard import PortGuard
 
@@ -32,18 +33,18 @@ def _preload() -> None:
     request_ids.make_unique()
 
 
-def _run_job(run_info: RunInfo, args: list[str]) -> None:
+def _run_job(job: str, args: list[str]) -> None:
     import numpy
 
     numpy.random.seed()  # or every fork would draw the same numbers
-    sys.argv = [run_info.job, *args]
+    sys.argv = [job, *args]
     try:
-        if run_info.job.endswith(".py"):
+        if job.endswith(".py"):
             # YARN makes each file a link into a folder of its own, so its siblings may be beside the link.
-            sys.path[:0] = [str(Path(run_info.job).resolve().parent), str(Path(run_info.job).absolute().parent)]
-            runpy.run_path(run_info.job, run_name="__main__")
+            sys.path[:0] = [str(Path(job).resolve().parent), str(Path(job).absolute().parent)]
+            runpy.run_path(job, run_name="__main__")
         else:
-            runpy.run_module(run_info.job, run_name="__main__", alter_sys=True)
+            runpy.run_module(job, run_name="__main__", alter_sys=True)
     except SystemExit as exit_:
         if exit_.code not in (None, 0):
             raise
@@ -63,7 +64,8 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable(dump)
     faulthandler.register(DUMP_SIGNAL, dump)
-    run_info = RunInfo(**request["run_info"])
+    run_info = RunInfo.from_json(request["run_info"])
+    job = run_info.config.entry_point
     task = context.TaskContext(socket.socket(fileno=line), run_info, request["secret"], *request["slot"])
     task.update(incarnation=request["incarnation"])
     task.crash_file = dump
@@ -74,18 +76,16 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
         from yarn_bootstrap.task import plain
 
         gpus.choose(task.role, f"{task.role} {task.index} on {task.host}", task.note)
-        if os.environ.get(gpus.VARIABLE) and not sys.modules["tensorflow"].test.is_built_with_cuda():
+        if os.environ.get(gpus.GPUS_VARIABLE) and not sys.modules["tensorflow"].test.is_built_with_cuda():
             task.note("--gpus has no effect: this environment's TensorFlow is built for the CPU. Install `.[gpu]`.")
-        if run_info.plain:
+        if run_info.config.plain:
             with PortGuard(task) as guard:
-                _run_job(run_info, plain.take_place(task, guard))
+                _run_job(job, plain.take_place(task, guard))
                 _shut_down()
                 plain.serve_on(task)
-        _run_job(run_info, run_info.args)
+        _run_job(job, run_info.config.job_args)
         if task.state.phase == Phase.STARTING:
-            raise JobError(
-                f"{run_info.job} ended without starting a job. End it like `MyJob().start()`, or use --plain."
-            )
+            raise JobError(f"{job} ended without starting a job. End it like `MyJob().start()`, or use --plain.")
         _shut_down()
     except BaseException as error:  # noqa: BLE001 (it is reported)
         if run_info.on_cluster:
@@ -95,9 +95,11 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
 
 
 if __name__ == "__main__":
+    gc.disable()  # the import makes little garbage, and many objects to look through
     try:
         _preload()
     except Exception:  # noqa: BLE001 (each task meets it again, and reports it)
         traceback.print_exc()
     gc.freeze()  # or the collector would walk, and so copy, all of TensorFlow in every fork
+    gc.enable()
     fork_server.serve(socket.socket(fileno=int(sys.argv[1])), _run_task)

@@ -16,9 +16,9 @@ from yarn_bootstrap.task.port_guard import PortGuard
 def take_place(task: TaskContext, guard: PortGuard) -> list[str]:
     """Wait for the peers, set the variables, and return the script's arguments."""
     run_info = task.run_info
-    ckp_dir = path_flag(run_info.args, "ckp_dir", run_info.on_cluster) or run_info.ckp_dir
+    ckp_dir = path_flag(run_info.config.job_args, "ckp_dir", run_info.on_cluster) or run_info.ckp_dir
     cluster, role, index = guard.await_peers(ckp_dir), task.role, task.index
-    if run_info.chief:
+    if run_info.config.chief:
         cluster = cluster | {"chief": cluster[WORKER][:1], WORKER: cluster[WORKER][1:]}
         if role == WORKER:
             role, index = (WORKER, index - 1) if index else ("chief", 0)
@@ -30,7 +30,7 @@ def take_place(task: TaskContext, guard: PortGuard) -> list[str]:
     values["ckp_dir"] = ckp_dir
     tf_patches.install(task, None, lambda: None)
     task.update(phase=Phase.RUNNING)
-    return [re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), arg) for arg in run_info.args]
+    return [re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), arg) for arg in run_info.config.job_args]
 
 
 def serve_on(task: TaskContext) -> NoReturn:

@@ -60,10 +60,10 @@ class PortGuard:
 
     def _introduce(self, own: set[str], peers: Sequence[str]) -> None:
         hosts = [self._task.host, *(peer.rpartition(":")[0] for peer in peers)]
-        self._task.ask("add_addresses", self._task.host, sorted(own | addresses.sources_towards(hosts)))
+        self._task.shared.add_addresses(self._task.host, sorted(own | addresses.sources_towards(hosts)))
 
     def _refresh(self) -> None:
-        self._networks = (self._always or []) + [ipaddress.ip_network(each) for each in self._task.ask("addresses")]
+        self._networks = (self._always or []) + [ipaddress.ip_network(each) for each in self._task.shared.addresses()]
         self._filter_socket()
         self.guard_server()
 

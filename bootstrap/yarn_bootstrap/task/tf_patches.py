@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.errors import ClusterError, UsageError
-from yarn_bootstrap.protocol.messages import PS, WORKER
+from yarn_bootstrap.protocol.messages import WORKER
 from yarn_bootstrap.task import failure
 from yarn_bootstrap.task.context import TaskContext
 
@@ -64,7 +64,7 @@ def install(task: TaskContext, target: str | None, on_own_session: Callable[[], 
 
 
 def require_ps(task: TaskContext) -> None:
-    if task.cluster and not task.cluster[PS] and len(task.cluster[WORKER]) > 1:
+    if task.cluster and not task.has_ps and len(task.cluster[WORKER]) > 1:
         raise UsageError("these workers share their variables through a ps, so the run needs --ps 1 or more")
 
 
@@ -95,7 +95,7 @@ class _Watch:
             result = _run(session, *args, **kwargs)
             self._task.check_lease()  # before the caller can act on it, by naming a checkpoint for one
         except (tf.errors.UnavailableError, tf.errors.AbortedError, ClusterError) as error:
-            if self._task.run_info.plain and not isinstance(error, ClusterError):
+            if self._task.run_info.config.plain and not isinstance(error, ClusterError):
                 raise  # its peers start their servers when they please, and it may know how to wait for them
             failure.halt(self._task, error)
         self.open.add(session)

@@ -1,6 +1,5 @@
 """Checkpoints that are whole or absent: stock TensorFlow files, and a commit marker that is written last."""
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,14 +7,13 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import DataError, JobError
+from yarn_bootstrap.protocol.coordinator import Position
 from yarn_bootstrap.rundir import checkpoints
 from yarn_bootstrap.rundir.checkpoints import VERSION
 from yarn_bootstrap.storage import documents
 from yarn_bootstrap.task import failure
 
 WRITE_ATTEMPTS = 2  # the storage layer has already been patient with each of them
-
-Position = dict[str, Any]
 
 
 class Checkpoints:
@@ -57,23 +55,10 @@ class Checkpoints:
         except (tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
             raise DataError(failure.last_line(error)) from error
         except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
-            self._check_fit(session.graph, prefix)
+            if misfits := compare(prefix, session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES))[1]:
+                named = "; ".join(misfits[:10])
+                raise JobError(f"{prefix} is of another model: {named}.\n  Use another --ckp_dir.") from error
             raise DataError(failure.last_line(error)) from error
-
-    def _check_fit(self, graph: tf.Graph, prefix: str) -> None:
-        try:
-            saved = dict(tf.train.list_variables(prefix))
-        except (tf.errors.OpError, RuntimeError, ValueError) as error:
-            raise DataError(f"its index cannot be read: {error}") from error
-        misfits = []
-        for variable in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES):
-            name, shape = variable.op.name, variable.shape.as_list()
-            if name in saved and saved[name] != shape:
-                misfits.append(f"{name} is {saved[name]} there and {shape} here")
-            elif name not in saved and re.sub(r"/part_\d+", "", name) not in saved:
-                misfits.append(f"{name} is missing")
-        if misfits:
-            raise JobError(f"{prefix} is of another model: {'; '.join(misfits[:10])}.\n  Use another --ckp_dir.")
 
     def save(
         self, session: tf.Session, step: int, position: Position, final: bool, check: Callable[[], None] = lambda: None
@@ -131,6 +116,35 @@ class Checkpoints:
         except DataError as error:
             self._warn(f"{self._prefix(step)} is kept, because {error}")
             return True
+
+
+def compare(prefix: str, variables: Iterable[tf.Variable], tables: Iterable[Any] = ()) -> tuple[list[Any], list[str]]:
+    """What a checkpoint can restore, and what is wrong with the rest. A partitioned variable is compared as a whole."""
+    try:
+        reader = tf.train.load_checkpoint(prefix)
+    except (tf.errors.OpError, RuntimeError, ValueError) as error:
+        raise DataError(f"the index of {prefix} cannot be read: {error}") from error
+    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    fitting, misfits = [], {}
+    for variable in variables:
+        piece, dtype = variable._save_slice_info, variable.dtype.base_dtype
+        name, shape = (
+            (piece.full_name, tf.TensorShape(piece.full_shape)) if piece else (variable.op.name, variable.shape)
+        )
+        if name not in shapes:
+            misfits[name] = "missing"
+        elif not shape.is_compatible_with(shapes[name]):
+            misfits[name] = f"{shapes[name]} there and {shape.as_list()} here"
+        elif dtypes[name] != dtype:
+            misfits[name] = f"{dtypes[name].name} there and {dtype.name} here"
+        else:
+            fitting.append(variable)
+    for table in tables:
+        if all(spec.name in shapes for spec in table.specs):
+            fitting.append(table)
+        else:
+            misfits[table.name] = "missing"
+    return fitting, [f"{name} is {problem}" for name, problem in misfits.items()]
 
 
 def _discard(prefix: str, suffixes: Iterable[str]) -> None:

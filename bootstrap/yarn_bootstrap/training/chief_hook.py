@@ -6,7 +6,7 @@ import time
 
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.task import failure
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training import evaluator, gates
@@ -14,7 +14,6 @@ from yarn_bootstrap.training.checkpoints import Checkpoints
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
 from yarn_bootstrap.training.finite_check import FiniteCheck
-from yarn_bootstrap.training.input import stream
 from yarn_bootstrap.training.step_hook import StepHook
 from yarn_bootstrap.training.warm_start import WarmStart
 from yarn_bootstrap.waiting import wait_for
@@ -38,20 +37,20 @@ class ChiefHook(tf.train.SessionRunHook):
         self._task, self._steps, self._evaluation, self._export = task, steps, evaluation, export
         self._saver = saver
         self._initialise = tf.group(tf.global_variables_initializer())
-        keep = setting("keep_checkpoints")
-        self._checkpoints = Checkpoints(FLAGS.ckp_dir, saver, keep, lambda: task.ask("confirm"), task.note)
+        keep = settings.keep_checkpoints
+        self._checkpoints = Checkpoints(FLAGS.ckp_dir, saver, keep, task.fencing.confirm, task.note)
         self._warm_start, self._finite_check = WarmStart(task), FiniteCheck()
         self.stop_saving = threading.Event()
 
     def set_variables(self, _: tf.train.Scaffold, session: tf.Session) -> None:
-        if self._task.ask("has_begun"):
+        if self._task.progress.has_begun():
             return  # we replace a lost chief, and the ps holds newer variables than any checkpoint
         restored = self._checkpoints.restore(session)
         if not restored:
             session.run(self._initialise)
             self._warm_start.load(session)
         prefix, position = restored or ("", {})
-        no_data_left = self._task.ask("begin", position, setting("reset_data_position"))
+        no_data_left = self._task.progress.begin(position, settings.reset_data_position)
         step = self._steps.read(session)
         if restored and (no_data_left or self._steps.reached_last()):
             flag = "--epochs" if no_data_left else "--train_steps"
@@ -67,26 +66,26 @@ class ChiefHook(tf.train.SessionRunHook):
     def _keep_saving(self, session: tf.Session) -> None:
         try:
             pause = LEAST_PAUSE_SECONDS
-            while not self.stop_saving.wait(setting("checkpoint_secs") or pause):
+            while not self.stop_saving.wait(settings.checkpoint_secs or pause):
                 began = time.monotonic()
                 with session.graph.as_default():  # a new thread may be in eager mode
                     self._save(session, last=False)
                 pause = max(LEAST_PAUSE_SECONDS, PAUSE_PER_SAVE * (time.monotonic() - began))
         except Exception as error:  # noqa: BLE001 (it is reported)
             # Otherwise the job's own error has closed the session.
-            if not self.stop_saving.is_set() or self._task.ask("is_closed"):
+            if not self.stop_saving.is_set() or self._task.progress.is_closed():
                 failure.halt(self._task, error)
 
     def _save(self, session: tf.Session, last: bool) -> None:
-        position = self._task.ask("position")
+        position = self._task.splits.position()
         step = int(session.run(self._steps.variable))
         final = last and not self._steps.interrupted
         prefix = self._checkpoints.save(session, step, position, final, lambda: self._finite_check.check(session))
         self._task.state.checkpoint = prefix
-        self._task.ask("saved", prefix, last)
+        self._task.progress.saved(prefix, last)
 
     def end(self, session: tf.Session) -> None:
-        wait_for("the other workers to finish", lambda: self._task.ask("close"), SUPERVISED)
+        wait_for("the other workers to finish", self._task.progress.close, SUPERVISED)
         self._task.state.busy = True
         began = time.monotonic()
         self.stop_saving.set()
@@ -99,13 +98,13 @@ class ChiefHook(tf.train.SessionRunHook):
 
     def _deliver(self, session: tf.Session, prefix: str) -> None:
         """With early stopping, the model that is measured and exported is the best one."""
-        wait_for("the evaluator to finish", lambda: self._task.ask("is_evaluated"), SUPERVISED)
-        if setting("early_stop") and (best := evaluator.best_checkpoints(self._task, self._saver).restore(session)):
+        wait_for("the evaluator to finish", self._task.progress.is_evaluated, SUPERVISED)
+        if settings.early_stop and (best := evaluator.best_checkpoints(self._task, self._saver).restore(session)):
             prefix = best[0]
             self._task.note(f"the result is that of the best checkpoint, {prefix}")
         if self._evaluation:
             self._task.update(metrics=self._task.state.metrics | self._evaluation.run(session))
-        gates.check(gates.parse(setting("require")), self._task.state.metrics)
-        if self._export and (export_dir := setting("export_dir")):
-            features = stream.FEEDS[0].features if stream.FEEDS else {}
+        gates.check(gates.parse(settings.require), self._task.state.metrics)
+        if self._export and (export_dir := settings.export_dir):
+            features = self._steps.inputs[0].features if self._steps.inputs else {}
             self._task.update(export_dir=self._export.write(session, prefix, export_dir, features))

@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from yarn_bootstrap.training.graph import ops_behind, reach
+
 
 def feedable(batch: Mapping[str, tf.Tensor], fetches: Any) -> tuple[dict[str, tf.Tensor], Any]:
     """The features to feed, and the fetches to run then. Features that no fetch needs are left out.
@@ -14,11 +16,11 @@ def feedable(batch: Mapping[str, tf.Tensor], fetches: Any) -> tuple[dict[str, tf
     """
     wanted = [each for each in tf.nest.flatten(fetches) if isinstance(each, tf.Tensor)]
     fed = {tensor.name for tensor in batch.values()}
-    behind = _reach([each.op for each in wanted if each.name not in fed], lambda op: _sources(op, fed))
+    behind = ops_behind(wanted[0].graph, wanted, batch.values()) if wanted else set()
     used = {tensor.name for op in behind for tensor in op.inputs} | {each.name for each in wanted}
     batch = {name: tensor for name, tensor in batch.items() if tensor.name in used}
     first = [op for op in behind if any(tensor.name in fed for tensor in op.inputs)]
-    between = _reach(first, lambda op: behind.intersection(op for each in op.outputs for op in each.consumers()))
+    between = reach(first, lambda op: behind.intersection(op for each in op.outputs for op in each.consumers()))
     if not any(value.HasField("func") for op in between for value in op.node_def.attr.values()):
         return batch, fetches
 
@@ -36,16 +38,3 @@ def feedable(batch: Mapping[str, tf.Tensor], fetches: Any) -> tuple[dict[str, tf
     copies = given | dict(zip(names, tf.import_graph_def(part, inputs, names, "evaluation"), strict=True))
     copied = tf.nest.map_structure(lambda each: copies.get(each.name, each), fetches)
     return {name: given[tensor.name] for name, tensor in batch.items()}, copied
-
-
-def _sources(op: tf.Operation, fed: set[str]) -> list[tf.Operation]:
-    return [*(tensor.op for tensor in op.inputs if tensor.name not in fed), *op.control_inputs]
-
-
-def _reach(start: list[tf.Operation], neighbours: Any) -> set[tf.Operation]:
-    seen, ahead = set(), list(start)
-    while ahead:
-        if (op := ahead.pop()) not in seen:
-            seen.add(op)
-            ahead += neighbours(op)
-    return seen

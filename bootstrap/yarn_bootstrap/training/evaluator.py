@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import DataError, UsageError
-from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.checkpoints import Checkpoints
 from yarn_bootstrap.training.evaluation import Evaluation
@@ -23,7 +23,7 @@ def best_checkpoints(task: TaskContext, saver: tf.train.Saver) -> Checkpoints:
     """A copy in a folder of its own, which pruning cannot touch. In place of a data position it holds its metrics."""
     folder = storage.join(FLAGS.ckp_dir, "best")
     storage.makedirs(folder)
-    return Checkpoints(folder, saver, 1, lambda: task.ask("confirm"), task.note)
+    return Checkpoints(folder, saver, 1, task.fencing.confirm, task.note)
 
 
 def watch_checkpoints(task: TaskContext, evaluation: Evaluation, config: tf.ConfigProto | None) -> None:
@@ -37,7 +37,7 @@ def watch_checkpoints(task: TaskContext, evaluation: Evaluation, config: tf.Conf
             tracker.is_best(earlier[1])
         measured = ""
         while not task.desired.finish:  # for as long as the run lives
-            prefix, last = task.ask("newest_checkpoint")
+            prefix, last = task.progress.newest_checkpoint()
             if prefix != measured and _load(session, saver, prefix):
                 measured = prefix
                 session.run(prepare)
@@ -47,14 +47,14 @@ def watch_checkpoints(task: TaskContext, evaluation: Evaluation, config: tf.Conf
                     best.save(session, step, metrics, final=False)
                     task.state.metrics = {f"best_{name}": value for name, value in (metrics | {"step": step}).items()}
                 print(f"step {step:,}:", ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-                if tracker.misses == setting("early_stop") and not last:
+                if tracker.misses == settings.early_stop and not last:
                     task.note(f"stopping early: {tracker.name} has not improved in {tracker.misses} evaluations")
                     task.update(early_stop=True)
             elif last:
                 break
             else:
                 time.sleep(POLL_SECONDS)
-    task.ask("leave")
+    task.progress.leave()
 
 
 def _load(session: tf.Session, saver: tf.train.Saver, prefix: str) -> bool:
@@ -70,7 +70,7 @@ def _load(session: tf.Session, saver: tf.train.Saver, prefix: str) -> bool:
 
 class _BestMetricTracker:
     def __init__(self) -> None:
-        self.name: str = setting("best_metric") or ""
+        self.name: str = settings.best_metric or ""
         self.misses = 0
         self._best: float | None = None
 

@@ -1,7 +1,6 @@
 """Writing the trained model as a SavedModel that needs nothing but TensorFlow."""
 
 import contextlib
-import json
 import math
 import re
 import uuid
@@ -15,7 +14,7 @@ from yarn_bootstrap import storage
 from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.rundir import exports, record
-from yarn_bootstrap.storage import staging
+from yarn_bootstrap.storage import documents, staging
 from yarn_bootstrap.task import context
 from yarn_bootstrap.training.serving_graph import REF_VARIABLES, ServingGraph
 
@@ -60,15 +59,15 @@ class Export:
             if origin.items() <= exports.about(newest).items():
                 return newest
         defaults = {name: _plain(features[name]) for name in self._part.features if name in features}
-        about = {"version": exports.ABOUT_VERSION, **origin, "defaults": defaults}
+        about = {**origin, "defaults": defaults}
         about |= {"record": record.locate(task.state.ckp_dir, task.run_info.run_id)} if task else {}
         ours = f".unfinished-{origin['run'] or uuid.uuid4().hex}"
         with _removing(storage.join(export_dir, ours)) as folder:  # with whatever a lost chief of this run left there
             stage = staging.hidden_name(folder)
             self._build(session, checkpoint_prefix, stage)
-            storage.write_bytes(storage.join(stage, exports.ABOUT), json.dumps(about).encode())
+            documents.write(storage.join(stage, exports.ABOUT), exports.ABOUT_VERSION, about)
             if task:
-                task.ask("confirm")
+                task.fencing.confirm()
             return exports.publish(stage, export_dir)
 
     def _build(self, session: tf.Session, checkpoint: str, folder: str) -> None:
@@ -120,7 +119,7 @@ def _removing(folder: str) -> Iterator[str]:
         yield folder
     finally:
         if task := context.find_current():
-            task.ask("confirm")
+            task.fencing.confirm()
         if storage.stat(folder):
             storage.remove(folder, recursive=True)
 

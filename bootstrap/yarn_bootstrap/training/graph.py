@@ -1,6 +1,6 @@
 """Walks a TensorFlow graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -16,16 +16,25 @@ def leaves(fetches: Any) -> Iterator[Any]:
         yield fetches
 
 
-def ops_behind(graph: tf.Graph, fetches: Any, fed: Iterable[Any] = ()) -> set[tf.Operation]:
-    """The ops that a run executes."""
-    given = {tensor.name for tensor in _elements(graph, list(fed))}
-    ahead = [getattr(each, "op", each) for each in _elements(graph, fetches) if each.name not in given]
-    seen = set()
+def reach(start: Iterable[tf.Operation], neighbours: Callable[[tf.Operation], Iterable[Any]]) -> set[tf.Operation]:
+    seen, ahead = set(), list(start)
     while ahead:
         if (op := ahead.pop()) not in seen:
             seen.add(op)
-            ahead += [*(tensor.op for tensor in op.inputs if tensor.name not in given), *op.control_inputs]
+            ahead += neighbours(op)
     return seen
+
+
+def sources(op: tf.Operation, fed: Collection[str]) -> list[tf.Operation]:
+    """The ops that must run before `op`, if the tensors of these names are fed."""
+    return [*(tensor.op for tensor in op.inputs if tensor.name not in fed), *op.control_inputs]
+
+
+def ops_behind(graph: tf.Graph, fetches: Any, fed: Iterable[Any] = ()) -> set[tf.Operation]:
+    """The ops that a run executes."""
+    given = {tensor.name for tensor in _elements(graph, list(fed))}
+    ends = [getattr(each, "op", each) for each in _elements(graph, fetches) if each.name not in given]
+    return reach(ends, lambda op: sources(op, given))
 
 
 def _elements(graph: tf.Graph, fetches: Any) -> Iterator[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.training.graph import reach, sources
 
 REF_VARIABLES = ("Variable", "VariableV2")
 _VARIABLES = (*REF_VARIABLES, "VarHandleOp")
@@ -45,15 +46,7 @@ class ServingGraph:
             inlet.attr["dtype"].type = tensor.dtype.base_dtype.as_datatype_enum
 
     def _behind(self, ends: Iterable[tf.Operation]) -> set[tf.Operation]:
-        seen, ahead = set(), list(ends)
-        while ahead:
-            if (op := ahead.pop()) not in seen:
-                seen.add(op)
-                if op.type not in _VARIABLES:
-                    _check(op)
-                    ahead += [tensor.op for tensor in op.inputs if tensor.name not in self._features]
-                    ahead += op.control_inputs
-        return seen
+        return reach(ends, lambda op: [] if op.type in _VARIABLES else sources(_checked(op), self._features))
 
     def _cut(self, whole: tf.GraphDef, kept: Collection[str]) -> tf.GraphDef:
         part = tf.GraphDef(node=[node for node in whole.node if node.name in kept], versions=whole.versions)
@@ -84,13 +77,14 @@ def _calls(node: Any) -> Iterator[str]:
         yield from (function.name for function in (value.func, *value.list.func))
 
 
-def _check(op: tf.Operation) -> None:
+def _checked(op: tf.Operation) -> tf.Operation:
     if op.type == "Placeholder":
         raise _cannot(f"the placeholder {op.name}. Put it in the batch, or use tf.placeholder_with_default.")
     if op.type.startswith(("QueueDequeue", "IteratorGetNext", "ReaderRead")):
         raise _cannot(f"{op.name}, which reads training input. Give Export the batch that the model was built on.")
     if op.type not in _PASS_A_REF and any(argument.is_ref for argument in op.op_def.input_arg):
         raise _cannot(f"{op.name}, which changes a variable. Export the model as it is outside training.")
+    return op
 
 
 def _cannot(what: str) -> JobError:

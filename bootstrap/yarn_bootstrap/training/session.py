@@ -16,7 +16,8 @@ from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
 from yarn_bootstrap.training.input import stream
 from yarn_bootstrap.training.step_hook import StepHook
-from yarn_bootstrap.training.update import synchronous
+from yarn_bootstrap.training.update import graph_rule
+from yarn_bootstrap.training.update.rule import UpdateRule
 from yarn_bootstrap.waiting import wait_for
 
 SUMMARY_SECONDS = 10
@@ -47,8 +48,8 @@ def busy(task: TaskContext) -> Iterator[None]:
         task.state.busy = before
 
 
-def refuse_unused_selection() -> None:
-    if not stream.FEEDS:
+def refuse_unused_selection(task: TaskContext) -> None:
+    if not stream.inputs_of(task):
         refuse("it takes no batches from `open_data`", "where", "columns", "require_success")
 
 
@@ -69,12 +70,12 @@ def training_session(
     if task.state.managed_session:
         raise JobError("a job can open `self.session` only once")
     tf_patches.require_ps(task)
-    if not tf.get_collection(synchronous.COLLECTION):
+    if not (rule := graph_rule()):
         refuse("it does not make its training op with `self.minimize`", "update", "replicas_to_aggregate")
-    refuse_unused_selection()
+    refuse_unused_selection(task)
     if not export:
         refuse("it gives `self.session` no export", "export_dir")
-    if not task.run_info.evaluator:
+    if not task.run_info.config.evaluator:
         refuse("that needs an evaluator: add --evaluator before the `--`", "early_stop", "best_metric")
     elif not evaluation:
         raise UsageError("--evaluator needs a job that gives `self.session` an evaluation")
@@ -82,12 +83,20 @@ def training_session(
     if task.role == EVALUATOR and evaluation:
         evaluator.watch_checkpoints(task, evaluation, config)
         raise Leaving(Phase.LEFT if task.desired.finish else Phase.DONE)
-    steps = StepHook(task, step, loss, last_step, evaluation.averaged if evaluation else {})
+    steps = StepHook(
+        task,
+        rule or UpdateRule(task),
+        stream.inputs_of(task),
+        step,
+        loss,
+        last_step,
+        evaluation.averaged if evaluation else {},
+    )
     saver = tf.train.Saver(sharded=True, max_to_keep=None)
     chief = ChiefHook(task, steps, saver, evaluation, export) if task.index == 0 else None
     if not chief:
-        wait_for("the chief to set the variables", lambda: task.ask("has_begun") or task.desired.finish, SUPERVISED)
-        if task.desired.finish or task.ask("is_closed"):
+        wait_for("the chief to set the variables", lambda: task.progress.has_begun() or task.desired.finish, SUPERVISED)
+        if task.desired.finish or task.progress.is_closed():
             raise Leaving
     has_summaries = bool(tf.get_collection(tf.GraphKeys.SUMMARIES))
     try:

@@ -1,6 +1,5 @@
 """`--init_from`: the chief gives a new run's variables the values of an earlier model."""
 
-import collections
 import re
 from collections.abc import Sequence
 
@@ -8,11 +7,12 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import DataError, JobError, UsageError
-from yarn_bootstrap.job_flags import FLAGS, setting
+from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.protocol.messages import INIT_KEY
 from yarn_bootstrap.rundir import checkpoints, init_from, record
 from yarn_bootstrap.task import failure
 from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training.checkpoints import compare
 
 LOADED = "yarn_bootstrap_warm_start"  # a collection that is not empty if the initial values are the earlier model's
 NAMED = 20
@@ -21,28 +21,28 @@ _NO_SLOT = re.compile(r"^optimizer/\d+$|(^|/)beta\d_power(_\d+)?$")  # Keras's s
 
 def source(task: TaskContext) -> str | None:
     """The model to start from. None if there is none, or if this run has variables of its own by now."""
-    if setting("init_from") is None:
+    if settings.init_from is None:
         return None
     init_from.refuse_to_write(FLAGS.init_from, FLAGS.ckp_dir)
-    if task.ask("has_begun"):
+    if task.progress.has_begun():
         return None
     if checkpoints.committed(checkpoints.sizes(FLAGS.ckp_dir)) or storage.stat(
         storage.join(FLAGS.ckp_dir, "checkpoint")
     ):
         task.note(f"--init_from is not used, since {FLAGS.ckp_dir} has checkpoints of its own")
         return None
-    agreed = task.ask("agree_on_files", INIT_KEY, None)
-    return agreed or task.ask("agree_on_files", INIT_KEY, init_from.find(FLAGS.init_from))
+    agreed = task.shared.set_if_absent(INIT_KEY, None)
+    return agreed or task.shared.set_if_absent(INIT_KEY, init_from.find(FLAGS.init_from))
 
 
 def settle(task: TaskContext, model: str, misfits: Sequence[str], loaded: int) -> None:
     """Refuse a model that does not fit, or say what was taken from it."""
     named = "; ".join(misfits[:NAMED]) + (f"; and {len(misfits) - NAMED:,} more" if misfits[NAMED:] else "")
-    if misfits and not (loaded and setting("init_partial")):
+    if misfits and not (loaded and settings.init_partial):
         advice = "To start those afresh, add --init_partial." if loaded else "It is of another model."
         raise JobError(f"--init_from {model} does not fit: {named}.\n  {advice}")
     afresh = f". These start afresh: {named}" if misfits else ""
-    task.note(f"started from {model}{', with its optimizer state' * setting('init_optimizer')}{afresh}")
+    task.note(f"started from {model}{', with its optimizer state' * settings.init_optimizer}{afresh}")
     if (made_by := record.find(storage.parent(model))) and made_by["state"] != "succeeded":
         task.note(f"the last run in {storage.parent(model)}, {made_by['id']}, has not succeeded")
 
@@ -68,37 +68,15 @@ class WarmStart:
 
 
 def _compare(prefix: str) -> tuple[list[object], list[str]]:
-    """What can be restored, and what is wrong with the rest. A partitioned variable is compared as a whole."""
-    try:
-        reader = tf.train.load_checkpoint(prefix)
-    except (tf.errors.OpError, RuntimeError, ValueError) as error:
-        raise DataError(f"--init_from: the index of {prefix} cannot be read: {error}") from error
-    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-    parts = collections.defaultdict(list)
+    """The step starts afresh, and so does an iterator's place, which is a variant."""
     weights, step = {variable.op.name for variable in tf.trainable_variables()}, tf.train.get_global_step()
-    for variable in tf.global_variables():
-        if variable is not step and (setting("init_optimizer") or not is_optimizer_state(variable.op.name, weights)):
-            piece = variable._save_slice_info
-            parts[piece.full_name if piece else variable.op.name].append(variable)
-    fitting: list[object] = []
-    misfits = []
-    for name, (first, *others) in parts.items():
-        piece, dtype = first._save_slice_info, first.dtype.base_dtype
-        shape = tf.TensorShape(piece.full_shape) if piece else first.shape
-        if name not in shapes:
-            misfits.append(f"{name} is missing")
-        elif not shape.is_compatible_with(shapes[name]):
-            misfits.append(f"{name} is {shapes[name]} there and {shape.as_list()} here")
-        elif dtypes[name] != dtype:
-            misfits.append(f"{name} is {dtypes[name].name} there and {dtype.name} here")
-        else:
-            fitting += [first, *others]
-    for table in tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS):
-        if any(spec.dtype == tf.variant for spec in table.specs):
-            continue  # an iterator's place, which starts afresh
-        is_saved = all(spec.name in shapes for spec in table.specs)
-        fitting, misfits = fitting + [table] * is_saved, misfits + [f"{table.name} is missing"] * (not is_saved)
-    return fitting, misfits
+    variables = [variable for variable in tf.global_variables() if variable is not step]
+    wanted = [each for each in variables if settings.init_optimizer or not is_optimizer_state(each.op.name, weights)]
+    tables = tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
+    try:
+        return compare(prefix, wanted, [each for each in tables if all(s.dtype != tf.variant for s in each.specs)])
+    except DataError as error:
+        raise DataError(f"--init_from: {error}") from error
 
 
 def is_optimizer_state(name: str, weights: set[str]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from importlib import resources
 
-from yarn_bootstrap.protocol.status import Status
+from yarn_bootstrap.protocol.status import Status, restart_text
 from yarn_bootstrap.rundir import history
 from yarn_bootstrap.rundir.logs import Line
 from yarn_bootstrap.ui import charts
@@ -122,9 +122,7 @@ def _id_of(task: Mapping[str, object]) -> str:
 def _timeline(status: Status, started: float) -> _Markup:
     rows = [_row("td", ["0:00", "the run", f"started at {time.strftime('%F %T %Z', time.localtime(started))}"])]
     for restart in status["restart_log"]:
-        cost = "" if restart["seconds"] is None else f" It cost {restart['seconds']:.1f} s."
-        text = f"{restart['cause']}; {restart['effect']}.{cost}"
-        rows.append(_row("td", [charts.duration(restart["time"] - started), restart["task"], text]))
+        rows.append(_row("td", [charts.duration(restart["time"] - started), restart["task"], restart_text(restart)]))
     if status["exit_code"] is not None:
         rows.append(_row("td", [charts.duration(time.time() - started), "the run", status["state"]]))
     return _tag("table", *rows, id="timeline")

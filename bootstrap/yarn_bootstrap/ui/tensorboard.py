@@ -56,10 +56,10 @@ class Mirror:
         self._charted: dict[str, tuple[storage.Entry, float, Any]] = {}
 
     def refresh(self) -> None:
-        for entry in _listed(self._logdir):
+        for entry in storage.listdir(self._logdir, recursive=True, missing_ok=True):
             if "tfevents" in storage.name(entry.uri) and not entry.is_dir:
                 self._copy_news(entry)
-        for entry in _listed(storage.join(self._ckp_dir, record.FOLDER)):
+        for entry in storage.listdir(storage.join(self._ckp_dir, record.FOLDER), recursive=True, missing_ok=True):
             if storage.name(entry.uri) == history.FILE:
                 self._chart(entry)
 
@@ -94,7 +94,3 @@ class Mirror:
                     writer.add_event(event)
             writer.flush()
         self._charted[name] = entry, until, writer
-
-
-def _listed(folder: str) -> list[storage.Entry]:
-    return storage.listdir(folder, recursive=True) if storage.stat(folder) else []

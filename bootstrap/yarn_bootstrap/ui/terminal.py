@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from yarn_bootstrap.progress import Progress
-from yarn_bootstrap.protocol.status import LABELS, LIVE_STATES, Status, events
+from yarn_bootstrap.progress import Progress, say
+from yarn_bootstrap.protocol.status import LABELS, LIVE_STATES, Status, events, restart_text
 
 LINKS = {"page": "page", "tensorboard": "TensorBoard"}
 
@@ -18,7 +18,7 @@ class Display(Progress):
     def show(self, status: Status) -> None:
         self.say_once(*events(status))
         if status["state"] in LIVE_STATES:
-            self.say_once(*(f"{label}: {status[key]}" for key, label in LINKS.items() if status.get(key)))
+            self.say_once(*(f"{label}: {status.get(key)}" for key, label in LINKS.items() if status.get(key)))
         if status["state"] == "pending":
             granted = (f"{status['granted'].get(role, 0)} of {n} {role}" for role, n in status["wanted"].items() if n)
             self.say_once(f"containers granted: {', '.join(granted)}" if status["wanted"] else "waiting for YARN")
@@ -33,7 +33,7 @@ class Display(Progress):
         for line in lines:
             if line not in self._said:
                 self._said.add(line)
-                self.say(line)
+                say(line)
 
 
 def _figures(status: Status) -> Iterator[str]:
@@ -46,7 +46,9 @@ def _figures(status: Status) -> Iterator[str]:
 def summary(status: Status) -> str:
     """All but the error."""
     step = "" if status["global_step"] is None else f" at step {status['global_step']:,}"
-    rows = {"examples": f"{status['examples']:,}, {', '.join(_figures(status))}" if status["examples"] else None}
+    rows: dict[str, object] = {
+        "examples": f"{status['examples']:,}, {', '.join(_figures(status))}" if status["examples"] else None
+    }
     rows["skipped records"] = f"{status['skipped_records']:,}" if status["skipped_records"] else None
     rows["dropped batches"] = status["dropped_batches"]
     rows["restarts"] = status["restarts"]
@@ -80,9 +82,7 @@ def details(status: Status) -> str:
         where = f"{task['host']}:{task['port'] or '-'}, pid {task['pid'] or '-'}"
         memory = f", {task['memory_mib']:,} MiB" if task.get("memory_mib") else ""
         lines.append(f"  {task['role']} {task['index']}: {task['state']} on {where}{step}{memory}")
-    for restart in status["restart_log"]:
-        cost = "" if restart["seconds"] is None else f" It cost {restart['seconds']:.1f} s."
-        lines.append(f"  restart of {restart['task']}: {restart['cause']}; {restart['effect']}.{cost}")
+    lines += [f"  restart of {each['task']}: {restart_text(each)}" for each in status["restart_log"]]
     lines += [f"  note: {note}" for note in status["notes"]]
     lines += [f"  {name}: {value}" for name, value in _provenance(status).items() if value]
     return "\n".join(lines + ([f"error: {status['error']}"] if status["error"] else []))

@@ -5,19 +5,23 @@ import subprocess
 import tempfile
 import threading
 import warnings
+import weakref
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import skein
 
 from yarn_bootstrap.client.yarn import preflight
 from yarn_bootstrap.errors import ClusterError, UsageError
 from yarn_bootstrap.protocol import rpc
-from yarn_bootstrap.storage import hadoop_user
+from yarn_bootstrap.storage import hadoop_conf, hadoop_user
 
 START_SECONDS = 120
 CALL_SECONDS = 120
 ADVICE = "Check its address in yarn-site.xml, and that it is up."
+_VARIABLES = ("HADOOP_", "JAVA_HOME", "KRB5", "PATH", "SKEIN_", "YARN_")
+_drivers: "weakref.WeakValueDictionary[object, Driver]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
 
 
 class _Client(skein.Client):
@@ -38,13 +42,12 @@ class Driver:
     """Starts the JVM in the background, since that takes seconds which packing and checking can use."""
 
     def __init__(self) -> None:
-        preflight.find_java()
+        hadoop_conf.find_java()
         preflight.find_yarn()
         self._login, self._proxy_user = hadoop_user.keytab_login() or (None, None), hadoop_user.proxy_user()
         rpc.bypass_proxies()
-        self._log = tempfile.NamedTemporaryFile(prefix="skein-driver-", suffix=".log")  # noqa: SIM115 (see __exit__)
+        self._log = tempfile.NamedTemporaryFile(prefix="skein-driver-", suffix=".log")  # noqa: SIM115 (lives as long as we do)
         self._result: _Client | Exception | None = None
-        self._is_closed, self._ending = False, threading.Lock()
         self._starting = threading.Thread(target=self._start, daemon=True)
         if not self._proxy_user:
             self._starting.start()
@@ -62,10 +65,13 @@ class Driver:
             with warnings.catch_warnings(action="ignore"):  # its notice that it has made a certificate
                 security = skein.Security.from_default()
             self._result = _Client(None, security, *self._login, log=self._log.name)
+            weakref.finalize(self, _end, self._result)
         except (skein.SkeinError, ClusterError, OSError, subprocess.CalledProcessError) as error:
             self._result = error
-        if self._is_closed:
-            self._end()
+
+    @property
+    def is_broken(self) -> bool:
+        return self._result._proc.poll() is not None if isinstance(self._result, _Client) else bool(self._result)
 
     @property
     def client(self) -> skein.Client:
@@ -82,16 +88,16 @@ class Driver:
     def kill(self, app_id: str) -> None:
         self.client.kill_application(app_id, self._proxy_user)
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self._is_closed = True  # one that is still starting is ended once it has
-        self._end()
-        self._log.close()
+def _end(client: _Client) -> None:
+    client._proc.kill()  # Skein would wait for it without a deadline
+    client.close()
 
-    def _end(self) -> None:
-        with self._ending:
-            if isinstance(self._result, _Client) and self._result._proc.poll() is None:
-                self._result._proc.kill()  # Skein would wait for it without a deadline
-                self._result.close()
+
+def shared() -> Driver:
+    """One JVM serves every run of this process that has the same cluster and login. It ends with its last holder."""
+    with _lock:
+        key = frozenset(each for each in os.environ.items() if each[0].startswith(_VARIABLES))
+        if not (driver := _drivers.get(key)) or driver.is_broken:
+            driver = _drivers[key] = Driver()
+        return driver

@@ -9,7 +9,7 @@ from typing import Any
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import BootstrapError
 from yarn_bootstrap.protocol import job_args
-from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.protocol.status import Status
 from yarn_bootstrap.rundir import init_from
 from yarn_bootstrap.storage.documents import digest
@@ -33,15 +33,15 @@ class Fingerprint:
         return bool(self.provenance and self.provenance == claim["made_of"] and not unseen and is_kept)
 
 
-def of(request: Request, python: str, shipped: Mapping[str, str], inputs: Mapping[str, int]) -> Fingerprint:
+def of(config: RunConfig, python: str, shipped: Mapping[str, str], inputs: Mapping[str, int]) -> Fingerprint:
     """`shipped` has the URIs of the code, the environment and the extra files."""
-    asked = digest([Path(request.job).name, request.args, request.plain, request.chief, request.evaluator])
+    asked = digest([Path(config.entry_point).name, config.job_args, config.plain, config.chief, config.evaluator])
     try:
-        state = [_stamps([*inputs, *shipped.values()]), _earlier_model(request.args), _other_paths(request.args)]
+        state = [_stamps([*inputs, *shipped.values()]), _earlier_model(config.job_args), _other_paths(config.job_args)]
     except (BootstrapError, OSError) as error:
         logging.warning("cannot tell whether an earlier run of this name had the same inputs: %s", error)
         return Fingerprint(asked, None, inputs)
-    return Fingerprint(asked, digest([asked, python, shipped, request.variables, state]), inputs)
+    return Fingerprint(asked, digest([asked, python, shipped, config.variables, state]), inputs)
 
 
 def _stamps(uris: Iterable[str]) -> list[tuple[str, int, float]]:

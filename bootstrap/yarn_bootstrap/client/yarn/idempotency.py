@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +9,13 @@ from typing import Any
 import skein
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.client import run
-from yarn_bootstrap.client.run import Run
+from yarn_bootstrap.client import registry
+from yarn_bootstrap.client.connection import Connection
+from yarn_bootstrap.client.yarn.connection import Forgotten, YarnConnection
 from yarn_bootstrap.client.yarn.driver import Driver
 from yarn_bootstrap.client.yarn.fingerprint import Fingerprint
 from yarn_bootstrap.errors import ClusterError, UsageError
+from yarn_bootstrap.progress import say
 from yarn_bootstrap.protocol.status import LIVE_STATES
 from yarn_bootstrap.rundir import name_claims
 
@@ -23,8 +24,8 @@ TRIES = 5
 
 
 def submit(
-    driver: Driver, application: skein.ApplicationSpec, ours: Fingerprint, again: bool, send: Callable[[], Run]
-) -> Run:
+    driver: Driver, application: skein.ApplicationSpec, ours: Fingerprint, again: bool, send: Callable[[], Connection]
+) -> Connection:
     """The run to follow: the one that `send` starts, or an earlier one. With `again`, never one that is over."""
     name, script, tags = application.name, application.master.script, application.tags
     for _ in range(TRIES):
@@ -46,7 +47,7 @@ def submit(
     raise ClusterError(f"other submissions took the name {name} {TRIES} times while this one tried to")
 
 
-def _run_of(claim: name_claims.Claim, name: str, driver: Driver) -> Run | None:
+def _run_of(claim: name_claims.Claim, name: str, driver: Driver) -> Connection | None:
     deadline, tag = time.monotonic() + SUBMITTING_SECONDS, claim.fields()["tag"]
     while not (decided := claim.run()):
         listed = driver.client.get_applications(skein.model.ApplicationState.values(), name=name)
@@ -58,13 +59,13 @@ def _run_of(claim: name_claims.Claim, name: str, driver: Driver) -> Run | None:
             claim.decide(None)
         else:
             time.sleep(1)
-    return Run(run.entry_of(decided["id"], name, decided["ckp_dir"]), driver) if decided["id"] else None
+    return YarnConnection(registry.entry_of(decided["id"], name, decided["ckp_dir"]), driver) if decided["id"] else None
 
 
-def _serves(earlier: Run, claim: dict[str, Any], ours: Fingerprint, again: bool) -> bool:
+def _serves(earlier: Connection, claim: dict[str, Any], ours: Fingerprint, again: bool) -> bool:
     try:
         status = earlier.status()
-    except run.Forgotten:
+    except Forgotten:
         return False  # and so it is over
     title = f"{claim['name']} ({status['id']})"
     if status["state"] in LIVE_STATES:
@@ -75,9 +76,9 @@ def _serves(earlier: Run, claim: dict[str, Any], ours: Fingerprint, again: bool)
             )
         if claim["made_of"] != ours.provenance:
             logging.warning("%s may have begun with other code or inputs than there are now", title)
-        print(f"{title} is running already, and is followed", file=sys.stderr)
+        say(f"{title} is running already, and is followed")
         return True
     if again or status["state"] != "succeeded" or not ours.is_repeat_of(claim, status):
         return False
-    print(f"{title} has succeeded on the same code, arguments and inputs. To run anyway: --again", file=sys.stderr)
+    say(f"{title} has succeeded on the same code, arguments and inputs. To run anyway: --again")
     return True

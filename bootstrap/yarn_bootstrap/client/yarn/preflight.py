@@ -4,7 +4,6 @@ import datetime
 import os
 import re
 import shutil
-import subprocess
 import time
 import uuid
 from pathlib import Path
@@ -14,42 +13,25 @@ from cryptography import x509
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import ClusterError, UsageError
+from yarn_bootstrap.protocol.config import Placement
 from yarn_bootstrap.storage import hadoop_conf, hadoop_user, tokens
+from yarn_bootstrap.waiting import run_program
 
 CALL_SECONDS = 60
 CACHE_FOLDER = ".yarn-bootstrap/cache"  # in the user's home on the default file system
-DEFAULT_MIB = 2048
+DEFAULT_MIB = int(Placement.worker_memory)
 
 
 def before_submitting() -> None:
-    """Those that start no process."""
-    find_java()
-    find_yarn()
+    """Those that start no process, and that the driver does not make."""
     configuration()
     login()
     certificate()
     home(write=False)
 
 
-def _output_of(*command: str) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=CALL_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise ClusterError(f"gave up after {CALL_SECONDS} s of waiting for {' '.join(command)}") from None
-
-
-def find_java() -> str:
-    folder = os.environ.get("JAVA_HOME")
-    if found := shutil.which("java", path=None if folder is None else f"{folder}/bin"):
-        return found
-    problem = "there is no `java` on PATH" if folder is None else f"JAVA_HOME is {folder!r}, which has no bin/java"
-    raise UsageError(f"{problem}.\n  Set JAVA_HOME to the Java that Hadoop uses here. hadoop-env.sh often names it.")
-
-
 def java() -> str:
-    done = _output_of(found := find_java(), "-version")
+    done = run_program([found := str(hadoop_conf.find_java()), "-version"], CALL_SECONDS)
     if done.returncode or not (version := re.search(r'version "([^"]+)"', done.stderr)):
         raise UsageError(f"{found} does not run: {done.stderr.strip()[:300]}\n  Set JAVA_HOME to a Java that does.")
     return f"{version[1]} at {found}"
@@ -69,7 +51,7 @@ def find_yarn() -> str:
 
 
 def yarn() -> str:
-    done = _output_of(found := find_yarn(), "classpath", "--glob")
+    done = run_program([found := find_yarn(), "classpath", "--glob"], CALL_SECONDS)
     if done.returncode or not (version := re.search(r"hadoop-(?:yarn-api|client-api)-?([\w.-]*)\.jar", done.stdout)):
         said = (done.stderr or done.stdout).strip()[:300]
         raise UsageError(f"`{found} classpath` names no jars of YARN: {said}\n  Put Hadoop's bin folder first on PATH.")

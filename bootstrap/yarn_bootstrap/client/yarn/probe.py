@@ -4,7 +4,6 @@ import json
 import platform
 import re
 import shlex
-import subprocess
 import sys
 import uuid
 from collections.abc import Callable
@@ -18,8 +17,9 @@ from yarn_bootstrap.client.yarn.driver import Driver
 from yarn_bootstrap.errors import BootstrapError, ClusterError, UsageError
 from yarn_bootstrap.packaging.code import prepare_code
 from yarn_bootstrap.packaging.environment import prepare_environment
+from yarn_bootstrap.protocol.config import Placement
 from yarn_bootstrap.protocol.skein_app import Application, own_host
-from yarn_bootstrap.waiting import wait_for
+from yarn_bootstrap.waiting import run_program, wait_for
 
 GLIBC = "2.28"  # what pyarrow's wheel needs
 OLD_GLIBC = 88  # an exit code, like spec.NO_PYTHON
@@ -37,9 +37,9 @@ def finding(name: str, check: Callable[[], str]) -> Finding:
         return {"name": name, "ok": False, "detail": detail, "remedy": remedy or None, "exit_code": code}
 
 
-def on_a_node(driver: Driver, placement: spec.Placement, env: str | None, seconds: float) -> list[Finding]:
+def on_a_node(driver: Driver, placement: Placement, seconds: float) -> list[Finding]:
     cache = storage.qualify(preflight.CACHE_FOLDER, on_cluster=True)
-    code, environment = prepare_code(None, [], True, cache, False), prepare_environment(env, cache, False)
+    code, environment = prepare_code(None, [], True, cache, False), prepare_environment(placement.env, cache, False)
     oldest = f"$({{ echo {GLIBC}; getconf GNU_LIBC_VERSION | cut -d' ' -f2; }} | sort -V | head -1)"
     script = f'[ "{oldest}" = {GLIBC} ] || exit {OLD_GLIBC}\n{spec.master_prelude(environment, code, {})}'
     script += f"exec {shlex.quote(environment.python)} -m yarn_bootstrap.launch.probe {shlex.quote(cache)}\n"
@@ -70,10 +70,7 @@ def _tensorflow() -> str:
     code = (
         "import tensorflow as tf; from yarn_bootstrap.storage import plugin; plugin.register(); print(tf.__version__)"
     )
-    try:
-        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=IMPORT_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise ClusterError(f"gave up after {IMPORT_SECONDS} s of waiting for TensorFlow's import") from None
+    done = run_program([sys.executable, "-c", code], IMPORT_SECONDS, "TensorFlow's import")
     if done.returncode:
         said = (re.findall(r"^\w*Error.*", done.stderr, re.M) or [f"exit code {done.returncode}"])[-1]
         remedy = "Leave out --env to ship this environment. TensorFlow also needs a processor with AVX."

@@ -1,11 +1,9 @@
 """Builds the Skein spec that `submit` sends. yarn-app/ymnist.yaml is the same, written by hand."""
 
-import dataclasses
 import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ import skein
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.packaging import provenance
 from yarn_bootstrap.packaging.environment import Environment
-from yarn_bootstrap.protocol.config import Limits, Request
+from yarn_bootstrap.protocol.config import Placement, RunConfig
 from yarn_bootstrap.protocol.messages import ROLES, WORKER
 from yarn_bootstrap.protocol.skein_app import LINKS_ENV
 from yarn_bootstrap.storage import hadoop_conf, hadoop_user
@@ -26,69 +24,53 @@ NO_PYTHON, NO_PACKAGE = 86, 87  # exit codes of the master's script, which Skein
 _FILE_SYSTEM = re.compile(r"\b(?:hdfs|viewfs)://[\w.:\[\]-]+(?![\w@{$])")
 
 
-@dataclass(frozen=True)
-class Placement:
-    """What to ask of YARN. Memory is in MiB."""
-
-    memory: Mapping[str, int]
-    cores: Mapping[str, int]
-    max_memory: int | None = None
-    queue: str = "default"
-    node_label: str = ""
-    worker_node_label: str = ""
-    tags: Sequence[str] = ()
-    files: Mapping[str, skein.File] = field(default_factory=dict)
-    file_systems: Sequence[str] = ()  # beside those that the job's arguments name
-    viewers: Sequence[str] = ()  # users, @groups or *
-    modifiers: Sequence[str] = ()
-
-
 def memory_sizes(role: str, placement: Placement) -> list[int]:
     """What a task starts with, and then twice as much each time YARN kills it, up to the cap."""
     largest = hadoop_conf.load(("yarn-site.xml",)).get("yarn.scheduler.maximum-allocation-mb")
-    sizes = [placement.memory[role]]
+    most = int(placement.max_memory or 0)
+    sizes = [getattr(placement, f"{role}_memory")]
     if largest and sizes[0] > int(largest):
         raise UsageError(f"--{role}-memory is {sizes[0]} MiB, but the largest container here has {largest} MiB")
-    cap = min(placement.max_memory or GROWTH * sizes[0], int(largest or placement.max_memory or 8192))  # YARN's default
+    cap = min(most or GROWTH * sizes[0], int(largest or most or 8192))  # YARN's default
     while sizes[-1] < cap:
         sizes.append(min(2 * sizes[-1], cap))
     return sizes
 
 
 def build(
-    request: Request,
-    placement: Placement,
+    config: RunConfig,
     environment: Environment,
     code: str | None,
-    known: Mapping[str, Any] | None = None,
+    extra: Mapping[str, skein.File],
+    known: Mapping[str, Any],
 ) -> skein.ApplicationSpec:
-    """`made_of` is for the run's record."""
-    files, python = archives(environment, code) | dict(placement.files), shlex.quote(environment.python)
-    job = f"code/job/{Path(request.job).name}" if request.job.endswith(".py") else request.job
-    master = shlex.join(["master", job, *_supervisor_flags(request), "--", *request.args])
-    variables = request.task_variables | ({provenance.VARIABLE: json.dumps(known)} if known else {})
+    """`extra` has the user's own files, and `known` is for the run's provenance."""
+    files, python = archives(environment, code) | dict(extra), shlex.quote(environment.python)
+    job = f"code/job/{Path(config.entry_point).name}" if config.is_file else config.entry_point
+    master = shlex.join(config.to_master(job))
+    variables = config.task_variables | {provenance.VARIABLE: json.dumps(known)}
     services = {
         role + (f".{mib}MiB" if step else ""): skein.Service(
-            resources=skein.Resources(mib, placement.cores[role], gpus=request.gpus * (role == WORKER)),
-            script=f"{_exports(code, request.task_variables)}exec {python} -m yarn_bootstrap container\n",
-            instances=0 if step else request.counts[role],
+            resources=skein.Resources(mib, getattr(config, f"{role}_cores"), gpus=config.gpus * (role == WORKER)),
+            script=f"{_exports(code, config.task_variables)}exec {python} -m yarn_bootstrap container\n",
+            instances=0 if step else config.counts[role],
             files=files,
             allow_failures=True,
-            node_label=(role == WORKER and placement.worker_node_label) or placement.node_label,
+            node_label=(role == WORKER and config.worker_node_label) or config.node_label,
         )
         for role in ROLES
-        if request.counts[role]
-        for step, mib in enumerate(memory_sizes(role, placement))
+        if config.counts[role]
+        for step, mib in enumerate(memory_sizes(role, config))
     }
-    named = _FILE_SYSTEM.findall(" ".join([*request.args, request.logdir, *request.variables.values()]))
+    named = _FILE_SYSTEM.findall(" ".join([*config.job_args, config.logdir or "", *config.variables.values()]))
     return application(
-        request.title,
-        placement,
+        config.title,
+        config,
         max_attempts=2,
-        file_systems=sorted({*named, *placement.file_systems} - {hadoop_conf.default_fs().rstrip("/")}),
+        file_systems=sorted({*named, *config.file_system} - {hadoop_conf.default_fs().rstrip("/")}),
         services=services,
         master=skein.Master(
-            resources=skein.Resources(MASTER_MIB + TENSORBOARD_MIB * request.tensorboard, 1),
+            resources=skein.Resources(MASTER_MIB + TENSORBOARD_MIB * config.tensorboard, 1),
             script=f"{master_prelude(environment, code, variables)}exec {python} -m yarn_bootstrap {master}\n",
             files=files,
             env=LINKS_ENV,
@@ -100,7 +82,7 @@ def application(name: str, placement: Placement, **parts: Any) -> skein.Applicat
     """Only its owner may see or end it, unless others are named. One who acts for the owner may too."""
     proxied = hadoop_user.proxy_user()
     acting = [re.split("[/@]", hadoop_user.principal())[0]] if proxied else []
-    viewers, modifiers = ([*filter(None, acting), *each] for each in (placement.viewers, placement.modifiers))
+    viewers, modifiers = ([*filter(None, acting), *each] for each in (placement.allow_view, placement.allow_modify))
     users, groups = (
         [
             [each.removeprefix("@") for each in named if each.startswith("@") == is_group]
@@ -109,7 +91,7 @@ def application(name: str, placement: Placement, **parts: Any) -> skein.Applicat
         for is_group in (False, True)
     )
     acls = skein.ACLs(True, users[0], groups[0], users[1], groups[1], ui_users=users[0])
-    tags, label = {"yarn-bootstrap", *placement.tags}, placement.node_label
+    tags, label = {"yarn-bootstrap", *placement.tag}, placement.node_label
     return skein.ApplicationSpec(
         name=name, queue=placement.queue, user=proxied, node_label=label, tags=tags, acls=acls, **parts
     )
@@ -140,10 +122,3 @@ def _exports(code: str | None, variables: Mapping[str, str]) -> str:
     lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
     rest = ":$PYTHONPATH" if variables.get("PYTHONPATH") else ""
     return "".join(lines) + (f'export PYTHONPATH="$PWD/code/lib{rest}"\n' if code else "")
-
-
-def _supervisor_flags(request: Request) -> list[str]:
-    defaults = dataclasses.asdict(Limits()) | {"min_workers": None, "logdir": ""}
-    values = dataclasses.asdict(request.limits) | {"min_workers": request.min_workers, "logdir": request.logdir}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value != defaults[name]]
-    return flags + [f"--{name}" for name in ("plain", "chief", "tensorboard") if getattr(request, name)]

@@ -1,65 +1,90 @@
 """Sends a run to YARN."""
 
-import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import skein
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.client import registry
-from yarn_bootstrap.client.follow import follow
-from yarn_bootstrap.client.run import Run
-from yarn_bootstrap.client.yarn import preflight, spec
-from yarn_bootstrap.client.yarn.driver import Driver
-from yarn_bootstrap.client.yarn.preflight import CACHE_FOLDER
+from yarn_bootstrap.client.connection import Connection
+from yarn_bootstrap.client.interrupts import Interrupts
+from yarn_bootstrap.client.yarn import fingerprint, idempotency, preflight, spec
+from yarn_bootstrap.client.yarn.connection import YarnConnection
+from yarn_bootstrap.client.yarn.driver import Driver, shared
+from yarn_bootstrap.data.tables.directory import check_data
 from yarn_bootstrap.errors import ClusterError, UsageError
 from yarn_bootstrap.packaging import provenance
 from yarn_bootstrap.packaging.code import local_paths, prepare_code
 from yarn_bootstrap.packaging.environment import prepare_environment
+from yarn_bootstrap.packaging.extra_files import prepare_files
 from yarn_bootstrap.packaging.job_lookup import check_job, require_tensorflow
+from yarn_bootstrap.progress import say
 from yarn_bootstrap.protocol import job_args
-from yarn_bootstrap.protocol.config import Request
+from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.rundir import record
 from yarn_bootstrap.ui import tensorboard
 
-__all__ = ["check", "check_directory", "check_nodes", "follow", "prepare", "send"]
+
+def submit(config: RunConfig, interrupts: Interrupts, claims_name: bool = True) -> Connection:
+    """The new run, or an earlier one of its name that does the same work."""
+    with interrupts.immediate():
+        driver = shared()
+        preflight.before_submitting()
+        inputs = _check(config)
+        application, python = _prepare(config, dry_run=False)
+
+        def send() -> Connection:
+            _check_directory(config)
+            _check_nodes(driver, application)
+            interrupts.is_immediate = False  # from here on there is an application, which must not be left behind
+            return _send(driver, application, python)
+
+        if not (config.name and claims_name):
+            return send()
+        shipped = {name: each.source for name, each in application.master.files.items()}
+        return idempotency.submit(
+            driver, application, fingerprint.of(config, python, shipped, inputs), config.again, send
+        )
 
 
-def check(request: Request, code: Sequence[str], env: str | None) -> dict[str, int]:
+def dry_run(config: RunConfig) -> skein.ApplicationSpec:
+    """What `submit` would send. Nothing is uploaded."""
+    _check(config)
+    _check_directory(config)
+    return _prepare(config, dry_run=True)[0]
+
+
+def _check(config: RunConfig) -> dict[str, int]:
     """Refuse what is sure to fail, before anything is uploaded. Returns the sizes of the input files."""
     with tempfile.TemporaryDirectory() as scratch:
         # Whether another environment has a module, only the master can tell.
-        check_job(request.job, local_paths(code, Path(scratch)), may_be_absent=bool(env))
-    if not env:
+        check_job(config.entry_point, local_paths(config.code, Path(scratch)), may_be_absent=bool(config.env))
+    if not config.env:
         require_tensorflow()
-    if not env and request.tensorboard:
+    if not config.env and config.tensorboard:
         tensorboard.require()
-    return job_args.check_data(request.args, on_cluster=True)
+    for role in (role for role, count in config.counts.items() if count):
+        spec.memory_sizes(role, config)
+    return check_data(*job_args.data_flags(config.job_args, on_cluster=True))
 
 
-def check_directory(request: Request) -> None:
-    if ckp_dir := job_args.path_flag(request.args, "ckp_dir", on_cluster=True):
+def _check_directory(config: RunConfig) -> None:
+    if ckp_dir := job_args.path_flag(config.job_args, "ckp_dir", on_cluster=True):
         record.refuse_if_live(ckp_dir, record.find(ckp_dir))
 
 
-def prepare(
-    request: Request, placement: spec.Placement, code: Sequence[str], env: str | None, dry_run: bool
-) -> tuple[skein.ApplicationSpec, str]:
+def _prepare(config: RunConfig, dry_run: bool) -> tuple[skein.ApplicationSpec, str]:
     """Upload what the cluster lacks, unless it is a dry run. Returns the spec, and the Python that it runs."""
-    for role in placement.memory:
-        spec.memory_sizes(role, placement)
-    cache = storage.qualify(CACHE_FOLDER, on_cluster=True)
-    job_file = Path(request.job) if request.job.endswith(".py") else None
-    code_uri = prepare_code(job_file, code, True, cache, dry_run)
-    environment = prepare_environment(env, cache, dry_run)
-    known = provenance.of_request(request, code, on_cluster=True)
-    known["archives"] = {"code": code_uri, "environment": environment.archive}
-    return spec.build(request, placement, environment, code_uri, known), environment.python
+    cache = storage.qualify(preflight.CACHE_FOLDER, on_cluster=True)
+    extra = prepare_files(config.file, config.archive, cache, dry_run)
+    code = prepare_code(Path(config.job) if config.is_file else None, config.code, True, cache, dry_run)
+    environment = prepare_environment(config.env, cache, dry_run)
+    known = provenance.of_config(config, True) | {"archives": {"code": code, "environment": environment.archive}}
+    return spec.build(config, environment, code, extra, known), environment.python
 
 
-def check_nodes(driver: Driver, application: skein.ApplicationSpec) -> None:
+def _check_nodes(driver: Driver, application: skein.ApplicationSpec) -> None:
     """YARN accepts a request that no node can meet, and fails it only later."""
     every = driver.client.get_nodes(["RUNNING"])
     for name, service in application.services.items() if every else ():
@@ -79,7 +104,7 @@ def check_nodes(driver: Driver, application: skein.ApplicationSpec) -> None:
             )
 
 
-def send(driver: Driver, application: skein.ApplicationSpec, python: str) -> Run:
+def _send(driver: Driver, application: skein.ApplicationSpec, python: str) -> Connection:
     try:
         app_id = driver.client.submit(application)
     except ClusterError as error:
@@ -87,6 +112,6 @@ def send(driver: Driver, application: skein.ApplicationSpec, python: str) -> Run
             preflight.queue(driver.client, application.queue)  # only now, since a scheduler may make or map a queue
         raise
     entry = registry.Entry(app_id, application.name, python=python)
-    print(f"{entry.name} is submitted as {entry.id}", file=sys.stderr)
+    say(f"{entry.name} is submitted as {entry.id}")
     entry.save()
-    return Run(entry, driver)
+    return YarnConnection(entry, driver)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,11 @@ from yarn_bootstrap.data.blocks import (
     Damage,
     Decoded,
     Place,
+    ReadOptions,
     Unreadable,
     Wanted,
 )
-from yarn_bootstrap.data.files import Split
+from yarn_bootstrap.data.files import Split, splits_at
 from yarn_bootstrap.data.formats.compression import CUT_OFF
 from yarn_bootstrap.data.formats.examples import nest
 from yarn_bootstrap.data.formats.source import Source
@@ -50,13 +51,19 @@ def _open(source: Source, kind: str) -> Any:
         )
 
 
-def count_groups(source: Source, kind: str) -> int:
-    file = _open(source, kind)
-    return file.nstripes if kind == "ORC" else file.num_row_groups
+def cut(source: Source, target: int, searched: int | None) -> list[Split]:
+    file = _open(source, source.kind)
+    groups = file.nstripes if source.kind == "ORC" else file.num_row_groups
+    count = min(groups, source.size // target)
+    return splits_at([groups * part // count * source.size // groups for part in range(count)], source.size)
 
 
-def blocks(source: Source, kind: str, split: Split, wanted: Wanted) -> Iterator[Block | Damage]:
-    file = _open(source, kind)
+def scanner(options: ReadOptions, wanted: Wanted) -> Callable[[Source, Split], Iterator[Block | Damage]]:
+    return functools.partial(_blocks, wanted=wanted)
+
+
+def _blocks(source: Source, split: Split, wanted: Wanted) -> Iterator[Block | Damage]:
+    file = _open(source, kind := source.kind)
     with _decoding(source, f"The {kind} schema"):
         names = (file.schema if kind == "ORC" else file.schema_arrow).names
     if wanted is not None:

@@ -5,7 +5,7 @@ import functools
 import io
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,11 +18,31 @@ from yarn_bootstrap.data.blocks import (
     Damage,
     Decoded,
     Place,
+    ReadOptions,
     Unreadable,
+    Wanted,
 )
-from yarn_bootstrap.data.files import Split
+from yarn_bootstrap.data.files import Split, even_splits
+from yarn_bootstrap.data.formats import compression
 from yarn_bootstrap.data.formats.compression import CUT_OFF
-from yarn_bootstrap.data.formats.source import IDX_TYPES, Content, Source
+from yarn_bootstrap.data.formats.source import HEAD_BYTES, Content, Source
+
+IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+def size_of(head: bytes) -> int | None:
+    """How long an IDX file with this header is, or None if it is not such a header."""
+    if len(head) < 8 or head[:2] != b"\0\0" or head[2] not in IDX_TYPES or not 0 < head[3] <= min(4, len(head) / 4 - 1):
+        return None
+    return 4 + 4 * head[3] + math.prod(struct.unpack_from(f">{head[3]}I", head, 4)) * int(IDX_TYPES[head[2]][-1])
+
+
+def cut(source: Source, target: int, searched: int | None) -> list[Split]:
+    return even_splits(source.size, source.size // target)
+
+
+def scanner(options: ReadOptions, wanted: Wanted) -> Callable[[Source, Split], Iterator[Block | Damage]]:
+    return _blocks
 
 
 class _Array:
@@ -60,7 +80,7 @@ class _Array:
             raise Unreadable(f"More bytes follow the {self.rows:,} records that the IDX header counts.")
 
 
-def blocks(source: Source, split: Split) -> Iterator[Block | Damage]:
+def _blocks(source: Source, split: Split) -> Iterator[Block | Damage]:
     with contextlib.ExitStack() as stack:
         images = _Array(source)
         arrays = {"image" if images.shape else "label": images}
@@ -93,7 +113,9 @@ def blocks(source: Source, split: Split) -> Iterator[Block | Damage]:
 
 def _labels(source: Source, rows: int) -> _Array:
     try:
-        if source.identify() != "IDX":
+        head = source.read_head()
+        source.codec = None if size_of(head) else compression.codec_of(head)
+        if not size_of(io.BufferedReader(Content(source.pieces())).read(HEAD_BYTES)):
             raise Unreadable("It is no IDX file.")
         labels = _Array(source)
         if labels.rows != rows:

@@ -1,26 +1,18 @@
 """Turns a split of a file in any format into blocks of records."""
 
-import functools
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
-from typing import Any
 
 from yarn_bootstrap.data.blocks import (
     Block,
-    Cells,
     Damage,
-    Decoded,
     Place,
     ReadOptions,
     Unreadable,
     Wanted,
-    object_array,
 )
 from yarn_bootstrap.data.files import DataFile, Split
-from yarn_bootstrap.data.formats import examples, tfrecord
-from yarn_bootstrap.data.formats.fast_examples import ExampleDecoder
+from yarn_bootstrap.data.formats import table
 from yarn_bootstrap.data.formats.source import Source
-from yarn_bootstrap.errors import DataError
 
 
 class Scanner:
@@ -28,11 +20,7 @@ class Scanner:
 
     def __init__(self, options: ReadOptions, wanted: Wanted = None) -> None:
         self._options, self._wanted = options, wanted
-        self._decode_examples: Callable[[list[bytes]], Decoded] = (
-            ExampleDecoder(wanted) if wanted else functools.partial(examples.decode, wanted=wanted)
-        )
-        self._searched: dict[tuple[str, int], int] = {}
-        self._layouts: dict[str, Any] = {}
+        self._scans: dict[str, table.Scan] = {}
 
     def scan(
         self, file: DataFile, split: Split | None = None, on_read: Callable[[int], None] | None = None
@@ -47,105 +35,11 @@ class Scanner:
 
     def _blocks(self, source: Source, split: Split) -> Iterator[Block | Damage]:
         try:
-            kind = source.identify()
-            if kind == "empty" or (split.start and source.codec):
-                return
-            if kind == "TFRecord":
-                yield from self._tfrecords(source, split)
-            elif kind == "IDX":
-                from yarn_bootstrap.data.formats import idx
-
-                yield from idx.blocks(source, split)
-            elif kind == "text":
-                from yarn_bootstrap.data.formats import text
-
-                yield from text.blocks(source, split, self._wanted, self._options, self._layouts)
-            else:
-                from yarn_bootstrap.data.formats import columnar
-
-                yield from columnar.blocks(source, kind, split, self._wanted)
+            if (found := table.identify(source)) and not (split.start and source.codec):
+                if found.name not in self._scans:
+                    self._scans[found.name] = found.reading.scanner(self._options, self._wanted)
+                yield from self._scans[found.name](source, split)
         except Unreadable as error:
             cause = source.blame(error)
             if not split.start:  # so that a file which cannot even be opened counts once
                 yield Damage(Place(), cause)
-
-    def _tfrecords(self, source: Source, split: Split) -> Iterator[Block | Damage]:
-        start, end, before = split.start, split.end, split.first
-        if before is None and not source.codec:
-            start, end = self._boundary(source, start), self._boundary(source, end)
-        origin = Place(1 + (before or 0), start, note=source.note)
-        if start and before is None:
-            origin = replace(origin, note=f", counting records from byte {start:,}")
-        while origin.offset < end:
-            place = origin
-            try:
-                for run in tfrecord.read_runs(source.pieces(origin.offset, end), origin.offset):
-                    block = Block(
-                        len(run.payloads),
-                        functools.partial(self._decode, run),
-                        functools.partial(_place_in, run, place),
-                        run.payloads,
-                    )
-                    yield block
-                    place = block.place(block.rows)
-                return
-            except Unreadable as error:
-                cause = source.blame(error)
-            if source.codec:
-                yield Damage(place, cause)
-                return
-            _refuse_false_boundary(source, place, end)
-            resume = self._resume(source, place.offset, end)
-            yield Damage(place, cause + f" The {resume - place.offset:,} bytes from there cannot be read.")
-            origin = Place(1, resume, note=f", counting records from byte {resume:,}")
-
-    @staticmethod
-    def _resume(source: Source, damage: int, end: int) -> int:
-        if (claimed := _claimed_end(source, damage)) > damage:
-            return min(claimed, end)  # the header is sound, so the record is cut off or too long
-        return min(tfrecord.search(source.stream, damage + 1, source.size), end)
-
-    def _boundary(self, source: Source, offset: int) -> int:
-        key = (source.file.uri, offset)
-        if offset and key not in self._searched:
-            self._searched[key] = tfrecord.search(source.stream, offset, source.size)
-        return offset and self._searched[key]
-
-    def _decode(self, run: tfrecord.Run) -> Decoded:
-        corrupt = dict.fromkeys(run.corrupt_rows(), "The checksum of the record's content is wrong.")
-        sound = [b"" if row in corrupt else data for row, data in enumerate(run.payloads)] if corrupt else run.payloads
-        if self._is_raw(sound):
-            decoded = Decoded({examples.RAW_FEATURE: Cells.scalars(object_array(sound))})
-        else:
-            decoded = self._decode_examples(sound)
-        decoded.bad |= corrupt
-        return decoded
-
-    def _is_raw(self, payloads: list[bytes]) -> bool:
-        if self._options.raw:
-            return True
-        if self._wanted is None:
-            may_be = not {b"", examples.NO_FEATURES}.issuperset(payloads)
-        else:
-            may_be = examples.RAW_FEATURE in self._wanted
-        return may_be and not any(map(examples.is_example, payloads))
-
-
-def _place_in(run: tfrecord.Run, first: Place, row: int) -> Place:
-    return replace(first.after(row), offset=run.offset_of(row))
-
-
-def _claimed_end(source: Source, offset: int) -> int:
-    source.seek(offset)
-    length = tfrecord.length_in(source.read(tfrecord.HEADER_BYTES))
-    return offset if length is None else offset + length + tfrecord.FRAME_BYTES
-
-
-def _refuse_false_boundary(source: Source, place: Place, end: int) -> None:
-    """Stop if a true record runs over the place where the next split starts. Skipping would not make that right."""
-    if end < min(_claimed_end(source, place.offset), source.size):
-        raise DataError(
-            f"cannot share {source.file.uri} between workers\n"
-            f"  The payload of {place} holds TFRecords itself, and at byte {end:,} they pass for the file's own.\n"
-            "  A compressed file is never cut: yarn-bootstrap data convert SRC DEST --compression gzip"
-        )

@@ -1,7 +1,7 @@
 """Reads CSV and Hive text."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from yarn_bootstrap.data.blocks import (
     Wanted,
 )
 from yarn_bootstrap.data.features import BYTES
-from yarn_bootstrap.data.files import Split
+from yarn_bootstrap.data.files import Split, even_splits
 from yarn_bootstrap.data.formats.source import Source
 from yarn_bootstrap.data.formats.text_layout import Layout, find_layout
 from yarn_bootstrap.data.formats.text_rows import HIVE_DELIMITER, SEPARATOR, Line, Row, read_lines, read_rows
@@ -29,7 +29,30 @@ HEAD_LINES = 200
 HIVE_ITEM_SEPARATOR = "\x02"
 
 
-def blocks(
+def cut(source: Source, target: int, searched: int | None) -> list[Split]:
+    """At line ends that follow an even number of quotes, and so are inside no quoted value."""
+    if searched:
+        return even_splits(source.size, source.size // searched) if source.is_hive_text else []
+    splits, start, first = [], 0, 0
+    offset = lines = quotes = 0
+    for piece in source.pieces():
+        if b"\0" in piece:
+            return []  # UTF-16, where a line end is not a byte
+        at = 0
+        while stop := piece.find(b"\n", max(at, start + target - offset)) + 1:
+            lines, quotes, at = lines + piece.count(b"\n", at, stop), quotes + piece.count(b'"', at, stop), stop
+            if (quotes % 2 == 0 or source.is_hive_text) and offset + stop < source.size:
+                splits.append(Split(0, start, offset + stop, first))
+                start, first = offset + stop, lines
+        lines, quotes, offset = lines + piece.count(b"\n", at), quotes + piece.count(b'"', at), offset + len(piece)
+    return [*splits, Split(0, start, source.size, first)]
+
+
+def scanner(options: ReadOptions, wanted: Wanted) -> Callable[[Source, Split], Iterator[Block | Damage]]:
+    return functools.partial(_blocks, wanted=wanted, options=options, layouts={})
+
+
+def _blocks(
     source: Source, split: Split, wanted: Wanted, options: ReadOptions, layouts: dict[str, Layout | None]
 ) -> Iterator[Block | Damage]:
     """`layouts` remembers those of files that have several splits."""

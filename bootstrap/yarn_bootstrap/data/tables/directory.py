@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.data.files import DataFile
+from yarn_bootstrap.data.files import DataFile, sizes_of
 from yarn_bootstrap.data.tables.glob import Glob, below, is_hidden, partition_of
-from yarn_bootstrap.data.tables.partitions import EVERYTHING, Selection
+from yarn_bootstrap.data.tables.partitions import EVERYTHING, BadCondition, Selection
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.storage.uris import split_list
 
@@ -63,6 +63,17 @@ def find_files(data: str | Sequence[str], selection: Selection = EVERYTHING) -> 
     found = _find(data, selection)
     _refuse_empty(list(found), data)
     return found
+
+
+def check_data(data: str | None, eval_data: str | None, where: Sequence[str], require_success: bool) -> dict[str, int]:
+    """The sizes of a job's input files. Raises DataError if the data is missing, unfinished or empty."""
+    if not data:
+        return {}
+    try:
+        parts = find_parts(data, eval_data, Selection.parse(where, require_success))
+    except BadCondition:  # the job may have a --where of its own. If it has not, it says the same
+        parts = find_parts(data, eval_data)
+    return sizes_of([*parts.train, *parts.test])
 
 
 def part_of(path: str) -> str | None:
@@ -177,7 +188,7 @@ def _pair_idx(found: dict[DataFile, str]) -> dict[DataFile, str]:
 def _all_empty(files: list[DataFile]) -> bool:
     if any(file.size > LARGEST_EMPTY_FILE for file in files):
         return False
-    from yarn_bootstrap.data.formats.source import is_empty
+    from yarn_bootstrap.data.formats.table import is_empty
 
     return all(map(is_empty, files))
 

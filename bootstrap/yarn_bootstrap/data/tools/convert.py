@@ -14,8 +14,8 @@ from yarn_bootstrap.data.coerce import cast
 from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats import examples
 from yarn_bootstrap.data.formats.scan import Scanner
-from yarn_bootstrap.data.reader import MAX_WARNINGS, describe
-from yarn_bootstrap.data.schema import SchemaInference, names_of, partition_cells, partition_features
+from yarn_bootstrap.data.reader import MAX_WARNINGS
+from yarn_bootstrap.data.schema import SchemaInference, describe, names_of, partition_cells, partition_features
 from yarn_bootstrap.data.tables.directory import part_of
 from yarn_bootstrap.data.tools import writing
 from yarn_bootstrap.errors import DataError

@@ -4,40 +4,49 @@ In each round the workers leave their gradients on the ps and arrive here. When 
 chosen to apply the weighted mean. Nothing is counted before it has arrived, so a worker may be lost at any point.
 """
 
-from collections.abc import Collection
-from typing import Any
+from yarn_bootstrap.protocol.coordinator import Round
+from yarn_bootstrap.supervisor.coordinator.progress import Progress
 
 
 class Barrier:
-    def __init__(self) -> None:
-        self.idle: set[int] = set()  # workers that have run out of data, and are not waited for
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._idle: set[int] = set()
         self._number = self._step = 0
         self._arrived: dict[int, int] = {}  # rows, by worker
         self._closed: dict[int, int] = {}  # the same, for the round that is being applied
         self._applier: int | None = None
         self._released: dict[int, bool] = {}  # whether its gradients counted
 
-    def arrive(self, worker: int, began_in: int | None, rows: int, has_backups: bool) -> None:
-        self.idle.discard(worker)
-        if has_backups and (self._closed or began_in not in (None, self._number)):
-            self._released[worker] = False
-        else:
-            self._arrived[worker] = rows
+    def set_idle(self, caller: int) -> None:
+        self._idle.add(caller)
 
-    def poll(self, worker: int, present: Collection[int], quorum: int | None) -> dict[str, Any] | None:
-        """None: wait on. With `parts`: apply them, and call `applied`. Otherwise the worker may go on."""
+    def arrive(self, caller: int, began_in: int | None, rows: int, quorum: int | None) -> Round | None:
+        self._idle.discard(caller)
+        # A backup's gradients are no less stale once the other workers have finished.
+        has_backups = quorum and quorum < self._progress.most_workers
+        if has_backups and (self._closed or began_in not in (None, self._number)):
+            self._released[caller] = False
+        else:
+            self._arrived[caller] = rows
+        return self.await_round(caller, quorum)
+
+    def await_round(self, caller: int, quorum: int | None) -> Round | None:
+        if caller not in (present := self._progress.workers):
+            return None
         if self._applier not in present:
             self._applier = None  # if it was lost halfway, a part of this step lands twice
         if self._closed and self._applier is None:
-            self._applier = worker
-        elif not self._closed and worker in self._released:
-            return {"round": self._number, "step": self._step, "counted": self._released.pop(worker)}
+            self._applier = caller
+        elif not self._closed and caller in self._released:
+            return {"round": self._number, "step": self._step, "counted": self._released.pop(caller)}
         elif not self._closed:
-            absent = set(present) - self.idle - self._arrived.keys()
+            absent = present - self._idle - self._arrived.keys()
             if not absent or (quorum and len(self._arrived) >= quorum):
-                self._closed, self._arrived, self._applier = self._arrived, {}, worker
-        return {"parts": sorted(self._closed.items())} if self._closed and self._applier == worker else None
+                self._closed, self._arrived, self._applier = self._arrived, {}, caller
+        return {"parts": sorted(self._closed.items())} if self._closed and self._applier == caller else None
 
-    def applied(self, step: int) -> None:
+    def applied(self, caller: int, step: int, quorum: int | None) -> Round | None:
         self._released |= dict.fromkeys(self._closed, True)
         self._number, self._step, self._closed, self._applier = self._number + 1, step, {}, None
+        return self.await_round(caller, quorum)

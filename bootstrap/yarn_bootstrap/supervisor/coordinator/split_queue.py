@@ -1,7 +1,7 @@
 """Who holds which split, and which records have been trained on. Pure logic.
 
-Every split of every epoch has a ticket: its place in one long sequence. Tickets are handed out in order, so the
-position is a cursor and the few tickets before it that are still open.
+Every split of every epoch has an id: its place in one long sequence. Splits are leased in that order, so the
+position is a cursor and the few splits before it that are still open.
 """
 
 import functools
@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from yarn_bootstrap.errors import DataError
-from yarn_bootstrap.protocol.coordinator import Lease, SplitProgress
+from yarn_bootstrap.errors import DataError, JobError, UsageError
+from yarn_bootstrap.protocol.coordinator import Lease, Position, SplitProgress
 
 LEASES_PER_WORKER = 4  # in an epoch, at least; so that a fast worker can take more than a slow one
 
@@ -52,7 +52,7 @@ class SplitQueue:
         self._has_records = True
 
     def acknowledge(self, holder: int, progress: Iterable[tuple[int, SplitProgress | None]]) -> None:
-        """Note progress; None closes a ticket. A holder that has lost a lease is not heard."""
+        """Note progress; None closes a split. A holder that has lost a lease is not heard."""
         for split_id, reached in progress:
             if self._holders.get(split_id) != holder:
                 continue
@@ -79,7 +79,59 @@ class SplitQueue:
         return {"fingerprint": self.fingerprint, "seed": self._seed, "cursor": self._cursor, "open": split_ids}
 
     def restore(self, position: Mapping[str, Any]) -> None:
+        if position["fingerprint"] != self.fingerprint:
+            raise UsageError(
+                "the checkpoint holds a data position in other input files than these.\n"
+                "  Give the same files, use another --ckp_dir, or go on with --reset_data_position."
+            )
         self._seed, self._cursor = position["seed"], position["cursor"]
         self._open = {int(split_id): SplitProgress(*reached) for split_id, reached in position["open"].items()}
         self._holders = {}
         self._has_records = self._cursor > 0
+
+
+class SplitQueues:
+    """One for each input of the run."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, SplitQueue] = {}
+        self._workers = 0
+
+    def share_between(self, workers: int) -> None:
+        self._workers = workers
+
+    def declare_input(
+        self, caller: int, number: int, fingerprint: str, splits: int, epochs: int | None, seed: int
+    ) -> None:
+        if self._queues.setdefault(number, SplitQueue(fingerprint, splits, epochs, seed)).fingerprint != fingerprint:
+            raise JobError("the workers share their inputs, so each must open the same data, in the same order")
+
+    def take(self, caller: int, number: int, wanted: int, saw_records: bool) -> list[Lease] | None:
+        self.acknowledge(caller, number, [], saw_records)
+        leases = self._queues[number].take(caller, wanted, self._workers)
+        return None if self._queues[number].finished else leases
+
+    def acknowledge(
+        self, caller: int, number: int, progress: list[tuple[int, SplitProgress | None]], saw_records: bool
+    ) -> None:
+        if saw_records:
+            self._queues[number].saw_records()
+        self._queues[number].acknowledge(caller, progress)
+
+    def position(self, caller: int) -> Position:
+        return {str(number): queue.position() for number, queue in self._queues.items()}
+
+    def restore(self, position: Position) -> None:
+        for number, queue in self._queues.items():
+            if saved := position.get(str(number)):
+                queue.restore(saved)
+
+    def release(self, holder: int) -> None:
+        for queue in self._queues.values():
+            queue.release(holder)
+
+    def are_finished(self) -> bool:
+        return bool(self._queues) and all(queue.finished for queue in self._queues.values())
+
+    def fraction(self) -> float | None:
+        return self._queues[0].fraction if 0 in self._queues else None

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from yarn_bootstrap.protocol.messages import Heartbeat, Phase
+from yarn_bootstrap.protocol.messages import Heartbeat, Phase, Slot
 from yarn_bootstrap.supervisor import time_breakdown
-from yarn_bootstrap.supervisor.policy.membership import Member, Slot
 
 
 @dataclass
@@ -25,6 +24,7 @@ class Totals:
 
     step: int | None = None
     rolled_back: bool = False  # the next step that is reported may be lower
+    has_moved: bool = False  # since the last roll-back
     last_step: int | None = None
     loss: float | None = None
     checkpoint: str = ""
@@ -33,13 +33,12 @@ class Totals:
     gauges: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     restarts: list[Restart] = field(default_factory=list)
-    members: dict[Slot, Member] = field(default_factory=dict)  # the last holder of each slot
     first_moved_at: float | None = None
     last_moved_at: float = 0.0
     _latest: dict[int, Heartbeat] = field(default_factory=dict)
 
-    def add(self, heartbeat: Heartbeat, now: float, steps: bool) -> bool:
-        """Take in a report of a wanted incarnation. Returns whether training moved on.
+    def add(self, heartbeat: Heartbeat, now: float, steps: bool) -> None:
+        """Take in a heartbeat of a wanted incarnation.
 
         Without `steps`, this task cannot tell us that, and is back at work as soon as it runs.
         """
@@ -61,13 +60,15 @@ class Totals:
         if moved and self.first_moved_at is None:
             self.first_moved_at = now
         if moved:
-            self.last_moved_at = now
+            self.last_moved_at, self.has_moved = now, True
         if moved or heartbeat.phase == Phase.DONE or (not steps and heartbeat.phase == Phase.RUNNING):
             for restart in self.restarts:
                 concerned = restart.waits_for in (None, (heartbeat.role, heartbeat.index))
                 if restart.seconds is None and concerned and heartbeat.incarnation > restart.after:
                     restart.seconds = round(now - restart.at, 2)
-        return moved
+
+    def roll_back(self) -> None:
+        self.rolled_back, self.has_moved = True, False
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from yarn_bootstrap.data.blocks import Columns
 from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.data.padding import pad, with_lengths
 from yarn_bootstrap.task import context, failure
-from yarn_bootstrap.training.input.shuffle_buffer import Columns
 from yarn_bootstrap.training.input.stream import BatchStream
 
 READ_OP = "next_batch"

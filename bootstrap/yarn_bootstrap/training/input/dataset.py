@@ -1,31 +1,32 @@
 """Data as a job sees it: opened once for the whole run, and shared between its workers."""
 
 import base64
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.data import mnist, padding
-from yarn_bootstrap.data.blocks import ReadOptions
+from yarn_bootstrap.data.blocks import Columns, ReadOptions
 from yarn_bootstrap.data.features import Feature
-from yarn_bootstrap.data.files import sizes_of
+from yarn_bootstrap.data.files import DataFile, sizes_of
 from yarn_bootstrap.data.reader import Chunk, Reader
 from yarn_bootstrap.data.splits import Plan, make_plan
 from yarn_bootstrap.data.tables.directory import find_parts
 from yarn_bootstrap.data.tables.partitions import Selection
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.job_flags import FLAGS, refuse, setting
+from yarn_bootstrap.job_flags import FLAGS, refuse, settings
 from yarn_bootstrap.protocol.messages import INPUTS_PREFIX
 from yarn_bootstrap.storage.uris import split_list
 from yarn_bootstrap.task import context
 from yarn_bootstrap.training.input import adapters
-from yarn_bootstrap.training.input.shuffle_buffer import Columns, buffer_bytes, concatenate, size_of
-from yarn_bootstrap.training.input.stream import FEEDS, BatchStream
+from yarn_bootstrap.training.input.shuffle_buffer import buffer_bytes, concatenate, size_of
+from yarn_bootstrap.training.input.stream import BatchStream, inputs_of
 
 CACHED_BYTES = 64 << 20  # data up to this size stays in memory between epochs
 
+T = TypeVar("T")
 Paths = str | Sequence[str]
 
 
@@ -45,7 +46,7 @@ class Dataset:
 
     def shuffle_batch(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> dict[str, Any]:
         """Tensors from a queue. Each run that needs them takes the next batch."""
-        return adapters.shuffle_batch(self._stream(batch_size, epochs, seed), self.features, setting("seed", seed))
+        return adapters.shuffle_batch(self._stream(batch_size, epochs, seed), self.features, _or(seed, settings.seed))
 
     def tf_dataset(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> tf.data.Dataset:
         """Shuffled batches, read ahead. Add no `prefetch`, or a stop may count batches that no step has seen."""
@@ -73,14 +74,15 @@ class Dataset:
 
     def _stream(self, batch_size: int, epochs: int | None, seed: int | None) -> BatchStream:
         task, plan = context.current(), self._reader.plan
-        epochs, seed = setting("epochs", epochs), setting("seed", seed)
+        epochs, seed = _or(epochs, settings.epochs), _or(seed, settings.seed)
         _check_count("batch_size", batch_size)
         _check_count("epochs", 1 if epochs is None else epochs)
         self._room *= epochs != 1
-        task.ask("declare_input", len(FEEDS), plan.fingerprint, len(plan.splits), epochs, seed)
-        FEEDS.append(BatchStream(task, len(FEEDS), self._read, batch_size, seed, buffer_bytes(len(plan.splits))))
-        FEEDS[-1].features = self.features
-        return FEEDS[-1]
+        inputs = inputs_of(task)
+        task.splits.declare_input(len(inputs), plan.fingerprint, len(plan.splits), epochs, seed)
+        inputs.append(BatchStream(task, len(inputs), self._read, batch_size, seed, buffer_bytes(len(plan.splits))))
+        inputs[-1].features = self.features
+        return inputs[-1]
 
     def _read(self, split: int, start: int) -> Iterator[Chunk]:
         if start == 0 and split in self._cache:
@@ -94,6 +96,10 @@ class Dataset:
             yield chunk
         if start == 0 and self._room > 0:
             self._cache[split] = kept
+
+
+def _or(given: T | None, flag: T) -> T:
+    return flag if given is None else given
 
 
 def _check_count(name: str, value: int) -> None:
@@ -120,8 +126,8 @@ def open_data(
     if path is None and FLAGS.data_dir is None:
         raise UsageError("this job needs --data_dir")
     train, test = _plans(FLAGS.data_dir if path is None else path, eval_data, where, require_success)
-    how = {"skip_bad": setting("skip_bad_records", skip_bad_records), "options": options}
-    columns = setting("columns", columns)
+    how: dict[str, Any] = {"skip_bad": _or(skip_bad_records, settings.skip_bad_records), "options": options}
+    columns = _or(columns, settings.columns)
     reader = Reader(train, features, columns=columns, **how)
     # A partition column that tells the parts apart may be absent from a test set that lives elsewhere.
     wanted = {
@@ -143,7 +149,7 @@ def open_mnist(path: Paths | None = None, *, options: ReadOptions | None = None)
     """
     refuse("it finds MNIST's image and label by itself", "columns")
     train, test = _plans(mnist.SAMPLE if path is None else path)
-    skip_bad = setting("skip_bad_records")
+    skip_bad = settings.skip_bad_records
     first = Dataset(mnist.MnistReader(train, skip_bad=skip_bad, options=options))
     return first, Dataset(mnist.MnistReader(test, skip_bad=skip_bad, options=options)) if test else None
 
@@ -151,20 +157,28 @@ def open_mnist(path: Paths | None = None, *, options: ReadOptions | None = None)
 def _plans(
     path: Paths, eval_data: Paths | None = None, where: Paths | None = None, require_success: bool | None = None
 ) -> tuple[Plan, Plan | None]:
-    """The first worker to list the files fixes them for all, and for the rest of the run."""
     task = context.current()
 
     def qualified(paths: Paths) -> list[str]:
         return [storage.qualify(each, task.run_info.on_cluster) for each in split_list(paths)]
 
-    eval_data = setting("eval_data", eval_data)
+    eval_data = _or(eval_data, settings.eval_data)
     train_paths, test_paths = qualified(path), None if eval_data is None else qualified(eval_data)
-    selection = Selection.parse(setting("where", where), setting("require_success", require_success))
-    key = repr((train_paths, test_paths)) + selection.where
-    if not (agreed := task.ask("agree_on_files", key, None)):
+    selection = Selection.parse(_or(where, settings.where), _or(require_success, settings.require_success))
+
+    def listing() -> list[list[DataFile]]:
         parts = find_parts(train_paths, test_paths, selection)
-        task.ask("agree_on_files", INPUTS_PREFIX + key, sizes_of([*parts.train, *parts.test]))
-        offer = [base64.b64encode(make_plan(files).to_bytes()).decode() for files in (parts.train, parts.test) if files]
-        agreed = task.ask("agree_on_files", key, offer)
-    train, *test = (Plan.from_bytes(base64.b64decode(text)) for text in agreed)
+        return [parts.train, parts.test]
+
+    train, *test = agreed_plans(task, repr((train_paths, test_paths)) + selection.where, listing)
     return train, test[0] if test else None
+
+
+def agreed_plans(task: context.TaskContext, key: str, listing: Callable[[], list[list[DataFile]]]) -> list[Plan]:
+    """A plan for each list that has files. The first worker to list them fixes them for all, and for the whole run."""
+    if not (agreed := task.shared.set_if_absent(key, None)):
+        parts = listing()
+        task.shared.set_if_absent(INPUTS_PREFIX + key, sizes_of(file for files in parts for file in files))
+        offer = [base64.b64encode(make_plan(files).to_bytes()).decode() for files in parts if files]
+        agreed = task.shared.set_if_absent(key, offer)
+    return [Plan.from_bytes(base64.b64decode(text)) for text in agreed]

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from yarn_bootstrap.data.blocks import Columns
 from yarn_bootstrap.data.reader import Chunk
 from yarn_bootstrap.protocol.coordinator import SplitProgress
 
 BUFFER_BYTES = 16 << 20
 BUFFER_ROWS = 1 << 18
 FEW_SPLITS = 16
-
-Columns = dict[str, np.ndarray]
 
 
 @dataclass

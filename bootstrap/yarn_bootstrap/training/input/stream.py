@@ -1,24 +1,22 @@
 """One worker's stream of batches: it pulls splits from the ledger, shuffles them, and says what has been trained on."""
 
 import collections
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from yarn_bootstrap.data.blocks import Columns
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.reader import Chunk
 from yarn_bootstrap.protocol.coordinator import SplitProgress
 from yarn_bootstrap.task.context import TaskContext
-from yarn_bootstrap.training.input.shuffle_buffer import BUFFER_BYTES, Columns, OpenSplit, ShuffleBuffer, concatenate
+from yarn_bootstrap.training.input.shuffle_buffer import BUFFER_BYTES, OpenSplit, ShuffleBuffer, concatenate
 
 SPLITS_AT_ONCE = 32  # splits that a worker reads at once
 ACKNOWLEDGE_SECONDS = 0.2
-
-FEEDS: list[
-    "BatchStream"
-] = []  # this task's, in the order in which it made them, which is how the workers match theirs up
 
 
 class BatchStream:
@@ -100,14 +98,14 @@ class BatchStream:
             self._acknowledge()
         elif not self._exhausted:
             began = time.monotonic()
-            self._task.ask("set_idle")
+            self._task.barrier.set_idle()
             time.sleep(0.05)
             self._task.state.peer_seconds += time.monotonic() - began
         return not self._exhausted
 
     def _read_buffer(self) -> ShuffleBuffer | None:
         if not self._leased:
-            leases = self._task.ask("take", self._number, SPLITS_AT_ONCE, self._saw_records)
+            leases = self._task.splits.take(self._number, SPLITS_AT_ONCE, self._saw_records)
             self._exhausted = leases is None
             for split_id, split, start, trained in leases or ():
                 self._leased.append(OpenSplit(split_id, self._read(split, start), start, int(trained, 16)))
@@ -150,7 +148,7 @@ class BatchStream:
 
     def _acknowledge(self) -> None:
         progress = self._progress | (self._buffers[0].progress() if self._buffers else {})
-        self._task.ask("acknowledge", self._number, list(progress.items()), self._saw_records)
+        self._task.splits.acknowledge(self._number, list(progress.items()), self._saw_records)
         self._progress, self._acknowledged_at = {}, time.monotonic()
 
     def stop(self) -> None:
@@ -167,3 +165,25 @@ class BatchStream:
         if seconds and not state.managed_session:
             state.seconds = seconds  # the job has gone on to save and evaluate since its last step
         self._acknowledge()
+
+
+class Inputs(list[BatchStream]):
+    """A task's streams, in the order in which it made them, which is how the workers match theirs up."""
+
+    @property
+    def interrupted(self) -> bool:
+        return any(each.interrupted for each in self)
+
+    def stop(self) -> None:
+        for each in self:
+            each.stop()
+
+    def close(self) -> None:
+        for each in self:
+            each.close()
+
+
+@functools.cache
+def inputs_of(task: TaskContext) -> Inputs:
+    """A job opens its inputs before its session, which then takes them over."""
+    return Inputs()

@@ -14,15 +14,15 @@ CARRIER = tf.float32
 _CARRIED = (tf.float32, tf.int32, tf.float64, tf.int64)
 
 
-def bundled(gradients: Sequence[Any], variables: Sequence[tf.Variable]) -> list[Any]:
+def fuse_gradients(gradients: Sequence[Any], variables: Sequence[tf.Variable]) -> list[Any]:
     """The same gradients, each on its variable's device."""
     pieces = [[g.values, g.indices] if isinstance(g, tf.IndexedSlices) else [g] for g in gradients]
-    bundles = collections.defaultdict(list)
+    groups = collections.defaultdict(list)
     for own, variable in zip(pieces, variables, strict=True):
         for place, tensor in enumerate(own):
             if _is_small(tensor) and tensor.device != variable.device:
-                bundles[variable.device].append((own, place))
-    for device, members in bundles.items():
+                groups[variable.device].append((own, place))
+    for device, members in groups.items():
         tensors = [own[place] for own, place in members]
         for (own, place), arrived in zip(members, _carry(tensors, "", device), strict=True):
             own[place] = arrived
@@ -30,7 +30,7 @@ def bundled(gradients: Sequence[Any], variables: Sequence[tf.Variable]) -> list[
     return [tf.IndexedSlices(*own, g.dense_shape) if isinstance(g, tf.IndexedSlices) else own[0] for own, g in pairs]
 
 
-def bundle_reads(train_ops: Sequence[tf.Operation]) -> None:
+def fuse_reads(train_ops: Sequence[tf.Operation]) -> None:
     """Change the graph, so that what these ops read of the reference variables arrives together.
 
     Initialisers keep their own reads, since they run when only some of the variables have a value.

@@ -13,12 +13,13 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.job_flags import setting
+from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.protocol.messages import PS, WORKER
-from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.callables import LIMIT, Calls
 from yarn_bootstrap.training.graph import leaves, ops_behind
-from yarn_bootstrap.training.input import adapters, stream
+from yarn_bootstrap.training.input import adapters
+from yarn_bootstrap.training.input.stream import Inputs
+from yarn_bootstrap.training.update.rule import Apply, Gradient, UpdateRule
 
 # The steps that pushes keep back grow with the square of the workers, so the default is BUDGET over that square.
 STEP_BUDGET, LEAST_STEPS, MOST_STEPS = 256, 4, 64
@@ -26,28 +27,30 @@ PUSHES_TO_SPREAD = 2.5  # what a push keeps back arrives over this many pushes f
 TABLE_BYTES = 32 << 20  # of the variables with sparse gradients, which every push moves whole
 
 
-class LocalSteps:
-    """Call `build` before the graph is finalized, `open` once the variables are set, and `close` at the end."""
+class LocalSteps(UpdateRule):
+    is_exclusive, calls_ps = True, False
 
-    def __init__(self, task: TaskContext, gradients: Sequence[Any], variables: Sequence[tf.Variable]) -> None:
+    def train_op(self, gradients: Sequence[Gradient], variables: Sequence[tf.Variable], apply: Apply) -> tf.Operation:
         _refuse_large_tables([v for g, v in zip(gradients, variables, strict=True) if isinstance(g, tf.IndexedSlices)])
-        self._task, self._weights = task, {variable.name for variable in variables}
+        self._weights = {variable.name for variable in variables}
         # How many steps all workers take for one of ours. Measured, so it follows `scale` and a slow worker.
-        self._effective_workers = float(max(1, sum(map(bool, (task.cluster or {})[WORKER]))))
+        self._effective_workers = float(max(1, sum(map(bool, (self._task.cluster or {})[WORKER]))))
         self._used: dict[str, _Variable] = {}
         self._needs: dict[tuple[int, ...], tuple[list[adapters.Queued], Any]] = {}
         self._taken = self._due = 0
+        return apply(list(gradients))
 
-    def build(self, step: tf.Variable, last_step: float) -> None:
+    def build(self, step: tf.Variable, last_step: float) -> tf.Variable:
         self._last = last_step
         with tf.name_scope("local_steps"), tf.control_dependencies(None):
             every = [*tf.global_variables(), *tf.local_variables(), step]
             self._variables = {each.op: _Variable(each, each.name in self._weights) for each in every}
             self._tables = tf.tables_initializer()
         self._step = self._used[step.name] = self._variables[step.op]
+        return step
 
-    def open(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        self._remote, self._coord = session, coord
+    def open(self, session: tf.Session, coord: tf.train.Coordinator, inputs: Inputs) -> None:
+        self._remote, self._coord, self._inputs = session, coord, inputs
         self._queues: list[adapters.Queued] = session.graph.get_collection(adapters.Queued)
         self._runners = session.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
         config = tf.ConfigProto(allow_soft_placement=True)
@@ -59,16 +62,15 @@ class LocalSteps:
         self._calls = Calls(self._session, self._session.run)
         self._session.run(self._tables)
         self._exchange()
-        for each in stream.FEEDS:
-            each.push = self.push
-        steps = setting("local_steps") or f"{LEAST_STEPS} to {MOST_STEPS}"
+        for each in self._inputs:
+            each.push = self.flush
+        steps = settings.local_steps or f"{LEAST_STEPS} to {MOST_STEPS}"
         self._task.note(
             f"--update local: each worker takes {steps} steps on its own between two pushes to the ps."
             " That changes the algorithm, so compare the result with that of --update async."
         )
 
-    def run(self, fetches: Any, feeds: Mapping[Any, Any] | None, options: Any, metadata: Any) -> Any:
-        """One training step."""
+    def run_step(self, fetches: Any, feeds: Mapping[Any, Any] | None, options: Any, metadata: Any) -> Any:
         feeds = dict(feeds or {})
         for queue in self._prepare(fetches, feeds):
             if (batch := queue.take()) is None:
@@ -78,7 +80,7 @@ class LocalSteps:
         result = self._calls.run(fetches, feeds, options, metadata)
         self._taken += 1
         if self._taken >= self._due:
-            self.push()
+            self.flush()
         return result
 
     def _prepare(self, fetches: Any, feeds: Mapping[Any, Any]) -> list[adapters.Queued]:
@@ -109,19 +111,19 @@ class LocalSteps:
                 runner.create_threads(self._session, self._coord, daemon=True, start=True)
                 self._start_runners(behind)
 
-    def mirror(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> None:
+    def before_other_run(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> None:
         """A run that does not train goes to the ps. If it initialises an iterator, our copy of that needs it too."""
         ops = [op for each in leaves(fetches) if isinstance(each, tf.Operation) for op in (each, *each.control_inputs)]
         if starts := [op for op in ops if op.type == "MakeIterator"]:
             self._session.run(starts, feeds)
 
-    def push(self) -> None:
+    def flush(self) -> None:
         """Send the steps taken so far. Only then do their batches count as trained on."""
         if self._taken:
             began = time.monotonic()
             self._exchange()
             self._task.state.ps_seconds += time.monotonic() - began
-        for each in stream.FEEDS:
+        for each in self._inputs:
             each.release()
 
     def _exchange(self) -> None:
@@ -134,9 +136,7 @@ class LocalSteps:
         step = int(self._step.pulled)
         if self._taken:
             self._effective_workers += 0.2 * (max(1, (step - before) / self._taken) - self._effective_workers)
-        due = setting("local_steps") or min(
-            MOST_STEPS, max(LEAST_STEPS, round(STEP_BUDGET / self._effective_workers**2))
-        )
+        due = settings.local_steps or min(MOST_STEPS, max(LEAST_STEPS, round(STEP_BUDGET / self._effective_workers**2)))
         # Near the last step the rounds get shorter, so that the workers together do not go far beyond it.
         self._taken, self._due = 0, math.ceil(min(due, (self._last - step) / (2 * self._effective_workers)))
 
@@ -147,8 +147,8 @@ class LocalSteps:
             self._calls.run([v.load for v in variables], {v.given: v.pulled for v in variables})
 
     def close(self) -> None:
-        self.push()
-        for each in stream.FEEDS:
+        self.flush()
+        for each in self._inputs:
             each.push = None
 
 

@@ -1,72 +1,27 @@
-"""How gradients reach the ps: at once (`--update async`), as a mean (`sync`), or several steps' together (`local`)."""
+"""`--update sync`: each step applies the mean of all workers' gradients."""
 
 import collections
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.errors import JobError, UsageError
-from yarn_bootstrap.job_flags import setting
-from yarn_bootstrap.protocol.messages import PS
-from yarn_bootstrap.task.context import TaskContext
-from yarn_bootstrap.training.input import stream
-from yarn_bootstrap.training.update.fusion import bundled
-from yarn_bootstrap.training.update.local import LocalSteps
-
-COLLECTION = "yarn_bootstrap_update"  # holds the graph's Synchronous or LocalSteps, or None if it has no ps
-BUNDLED = "yarn_bootstrap_bundled"  # the training ops whose reads are worth bundling
-
-Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
-Apply = Callable[[list[Gradient]], tf.Operation]
+from yarn_bootstrap.job_flags import settings
+from yarn_bootstrap.protocol.coordinator import Round
+from yarn_bootstrap.training.update.rule import Apply, Gradient, UpdateRule
 
 
-def train_op(
-    task: TaskContext, gradients: Sequence[Gradient], variables: Sequence[tf.Variable], apply: Apply
-) -> tf.Operation:
-    """The op for a job to run in each step. `apply` makes the op that applies gradients and adds 1 to the global step.
-
-    The gradients are of a mean over the batch.
-    """
-    how = setting("update")
-    if how != "sync" and setting("replicas_to_aggregate"):
-        raise UsageError("--replicas_to_aggregate needs --update sync")
-    has_ps = task.cluster and task.cluster[PS]
-    # Keras, which runs with resource variables, gathers all gradients in one place first, and would fetch them back.
-    if how == "async" and has_ps and not tf.resource_variables_enabled():
-        arrived = bundled(gradients, variables)
-        with tf.device(tf.train.get_global_step().device):  # or the ps would ask the worker before it counts the step
-            tf.add_to_collection(BUNDLED, op := apply(arrived))
-            return op
-    if how == "async":
-        return apply(list(gradients))
-    if any(tf.get_collection(COLLECTION)):
-        raise JobError(f"--update {how} takes one training op, and this job has made a second")
-    if not has_ps:
-        tf.add_to_collection(COLLECTION, None)
-        if how == "local":
-            task.note("--update local changes nothing in a run with no ps")
-        return apply(list(gradients))
-    if how == "local":
-        tf.add_to_collection(COLLECTION, LocalSteps(task, gradients, variables))
-        return apply(list(gradients))
-    together = Synchronous(task, gradients, variables, apply)
-    tf.add_to_collection(COLLECTION, together)
-    return together.push
-
-
-class Synchronous:
+class Synchronous(UpdateRule):
     """Each worker leaves its gradients on the ps under its own key. One of them then applies the mean, on the ps.
 
     SyncReplicasOptimizer cannot weigh unequal batches, and hangs when one worker has a batch more than another.
     """
 
-    def __init__(
-        self, task: TaskContext, gradients: Sequence[Gradient], variables: Sequence[tf.Variable], apply: Apply
-    ) -> None:
-        self._task = task
-        self._round: int | None = None
+    is_exclusive = knows_step = True
+    _round: int | None = None
+
+    def train_op(self, gradients: Sequence[Gradient], variables: Sequence[tf.Variable], apply: Apply) -> tf.Operation:
         by_device = collections.defaultdict(list)
         for number, variable in enumerate(variables):
             by_device[variable.device].append(number)
@@ -85,28 +40,29 @@ class Synchronous:
                         means[number] = mean
             self._discard, self._apply = tf.group(discards), apply(means)
         self.push = tf.group(pushes)
-        self.feeds = {self._key: task.state.incarnation}
+        self.feeds = {self._key: self._task.state.incarnation}
+        return self.push
 
-    def finish_step(self, session: tf.Session) -> int:
+    def finish_step(self, session: tf.Session, step: int) -> int:
         """After `push`: wait until the round has been applied, and return the global step."""
-        quorum = setting("replicas_to_aggregate")
-        rows = stream.FEEDS[0].rows_in_use if stream.FEEDS else 1
-        news = self._ask("arrive", self._round, rows, quorum)
+        quorum, barrier = settings.replicas_to_aggregate, self._task.barrier
+        rows = self._inputs[0].rows_in_use if self._inputs else 1
+        news = self._timed(barrier.arrive, self._round, rows, quorum)
         while not news or "parts" in news:  # the supervisor bounds this wait
             if news:
                 keys, counts = zip(*news["parts"], strict=True)
                 session.run(self._apply, {self._keys: keys, self._weights: [n / sum(counts) for n in counts]})
-                news = self._ask("applied", int(session.run(tf.train.get_global_step(session.graph))), quorum)
+                news = self._timed(barrier.applied, int(session.run(tf.train.get_global_step(session.graph))), quorum)
             else:
-                news = self._ask("await_round", quorum)
+                news = self._timed(barrier.await_round, quorum)
         session.run(self._discard, self.feeds)
         self._round = news["round"]
         self._task.state.dropped += not news["counted"]
         return news["step"]
 
-    def _ask(self, method: str, *args: Any) -> Any:
+    def _timed(self, call: Callable[..., Round | None], *args: Any) -> Round | None:
         began = time.monotonic()
-        news = self._task.ask(method, *args)
+        news = call(*args)
         self._task.state.peer_seconds += time.monotonic() - began
         return news
 

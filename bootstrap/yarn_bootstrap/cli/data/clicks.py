@@ -4,10 +4,11 @@ import argparse
 import datetime
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.cli.options import count
+from yarn_bootstrap.cli.flags import typed
 from yarn_bootstrap.cli.output import emit
 from yarn_bootstrap.data.tools.clicks import TEST_SHARE, World
 from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.protocol.settings import count
 from yarn_bootstrap.storage import staging
 
 
@@ -20,10 +21,10 @@ def _day(text: str) -> datetime.date:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dest", metavar="DEST", help="a new folder; local, or a URI such as hdfs:///user/me/clicks")
-    parser.add_argument("--rows", type=count, default=200_000, help="a fifth are for testing (default: 200000)")
+    parser.add_argument("--rows", type=typed(count), default=200_000, help="a fifth are for testing (default: 200000)")
     text = "write these rows as the partition DEST/day=DAY; repeatable"
     parser.add_argument("--day", type=_day, action="append", default=[], metavar="YYYY-MM-DD", help=text)
-    parser.add_argument("--seed", type=count, default=0, help="picks the invented world (default: 0)")
+    parser.add_argument("--seed", type=typed(count), default=0, help="picks the invented world (default: 0)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -2,24 +2,25 @@
 
 import argparse
 
-from yarn_bootstrap.cli.data_options import add_read_options, add_selection, files_in, read_options
+from yarn_bootstrap.cli.data.options import files_in
 from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.data.blocks import read_options
 from yarn_bootstrap.data.tables.directory import part_of
 from yarn_bootstrap.data.tools.check import Report, check
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.progress import Progress
+from yarn_bootstrap.protocol.commands import Reading
 
 LISTED_FEATURES = 50
+SETTINGS = Reading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder or glob; local, or a URI")
-    add_selection(parser)
-    add_read_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options, files = read_options(args), files_in(args.paths, args)
+    options, files = read_options(args.settings), files_in(args.paths, args.settings)
     with Progress("checking", sum(file.size for file in files)) as progress:
         report = check(list(files), options, progress.update)
     records = sum(report.records.values())

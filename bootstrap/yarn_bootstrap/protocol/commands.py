@@ -1,0 +1,71 @@
+"""The settings of the commands that are functions of `api` too."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from yarn_bootstrap.protocol.config import Limits, Login, RunConfig
+from yarn_bootstrap.protocol.messages import MASTER, ROLES
+from yarn_bootstrap.protocol.settings import Settings, commas, count, matching, positive, seconds, setting
+
+_role = matching("|".join([*ROLES, MASTER]), f"one of {', '.join(ROLES)} and {MASTER}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output(Settings):
+    json: bool = setting(False, "print the result as one JSON object", bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access(Login, Output):
+    """Of any command that may use HDFS or YARN."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(RunConfig, Access):
+    dry_run: bool = setting(False, "print the Skein spec, and send nothing", bool, only=("submit", "predict"))
+    detach: bool = setting(False, "return once the run has started, or after 30 s", bool, only=("submit", "predict"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waiting(Access):
+    timeout: float = setting(math.inf, "seconds after which the run is stopped, with a checkpoint", seconds)
+    allocation_timeout: float = setting(
+        Limits.allocation_timeout, "seconds for YARN to start the run's master", seconds
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogChoice(Access):
+    follow: bool = setting(False, "go on until the run is over", bool)
+    role: str | None = setting(None, "ps, worker, evaluator, or master for notes and restarts", _role, "ROLE")
+    index: int | None = setting(None, "of the task within its role", count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(Access):
+    """Which files to read, and what their content may leave open."""
+
+    where: Sequence[str] = setting((), "only these partitions, as in 'day>=2026-01-01'", str, "CONDITIONS")
+    require_success: bool = setting(False, "refuse a partition that has no _SUCCESS", bool)
+    raw: bool = setting(False, "do not decode TFRecords as Examples", bool)
+    header: bool | None = setting(None, "whether text has a header row", bool)
+    column_names: Sequence[str] = setting((), "names for the columns of text", commas, "A,B")
+    text_columns: Sequence[str] = setting((), "columns that are text, though they look like numbers", commas, "A,B")
+    delimiter: str | None = setting(None, "one character, or \\t", lambda text: text.replace("\\t", "\t"), "CHARACTER")
+    decimal: str | None = setting(None, "the decimal mark: . or ,", str, "MARK")
+    encoding: str | None = setting(None, "of text, such as cp1252; by default UTF-8", str, "NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring(Launch, Reading):
+    keep: Sequence[str] = setting((), "columns to carry through unchanged", commas, "A,B")
+    outputs: Sequence[str] = setting((), "of the model; by default all", commas, "A,B")
+    signature: str | None = setting(None, "by default serving_default, or the only one", str, "NAME")
+    input: Sequence[str] = setting(
+        (), "feed an input from a column of another name", matching("[^=]+=.+", "like INPUT=COLUMN"), "INPUT=COLUMN"
+    )
+    batch_size: int = setting(1024, "the most rows that the model gets at once, up to 1,024", positive)
+    skip_bad: bool = setting(False, "leave out bad records, and count them", bool)
+    overwrite: bool = setting(False, "replace earlier predictions, once the new ones are complete", bool)
+    yarn: bool = setting(False, "run on YARN; a path with no scheme is then on its HDFS", bool)

@@ -1,0 +1,53 @@
+"""Who is still training, and whether training has begun or ended. Pure logic."""
+
+from collections.abc import Mapping
+
+from yarn_bootstrap.protocol.coordinator import Position
+from yarn_bootstrap.protocol.messages import EVALUATOR, WORKER
+from yarn_bootstrap.supervisor.coordinator.split_queue import SplitQueues
+
+
+class Progress:
+    def __init__(self, splits: SplitQueues) -> None:
+        self.workers: set[int] = set()  # that are wanted, and have not left
+        self.most_workers = 0
+        self._splits = splits
+        self._evaluators: set[int] = set()
+        self._left: set[int] = set()
+        self._newest = "", False
+        self._begun = self._closed = False
+
+    def set_tasks(self, live: Mapping[int, str]) -> None:
+        workers = {task for task, role in live.items() if role == WORKER}
+        self.workers, self.most_workers = workers - self._left, max(self.most_workers, len(workers))
+        self._evaluators = {task for task, role in live.items() if role == EVALUATOR}
+        self._splits.share_between(len(workers))
+
+    def begin(self, caller: int, position: Position, afresh: bool) -> bool:
+        self._splits.restore({} if afresh else position)
+        self._begun = True
+        return self._splits.are_finished()
+
+    def has_begun(self, caller: int) -> bool:
+        return self._begun
+
+    def leave(self, caller: int) -> None:
+        self._left.add(caller)
+        self.workers.discard(caller)
+        self._splits.release(caller)
+
+    def close(self, caller: int) -> bool:
+        self._closed = self._closed or not self.workers
+        return self._closed
+
+    def is_closed(self, caller: int) -> bool:
+        return self._closed
+
+    def saved(self, caller: int, prefix: str, last: bool) -> None:
+        self._newest = prefix, last
+
+    def newest_checkpoint(self, caller: int) -> tuple[str, bool]:
+        return self._newest
+
+    def is_evaluated(self, caller: int) -> bool:
+        return self._left.issuperset(self._evaluators)

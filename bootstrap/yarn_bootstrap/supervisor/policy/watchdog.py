@@ -1,0 +1,61 @@
+"""The deadlines for containers to come, for tasks to start, and for the step to move."""
+
+from collections.abc import Sequence
+
+from yarn_bootstrap.errors import ClusterError, JobError
+from yarn_bootstrap.protocol.config import Limits
+from yarn_bootstrap.protocol.messages import WORKER, Container, Phase
+from yarn_bootstrap.supervisor.policy import explain
+from yarn_bootstrap.supervisor.policy.lifecycle import Lifecycle
+from yarn_bootstrap.supervisor.policy.membership import CHIEF, Membership
+from yarn_bootstrap.supervisor.policy.recovery import Recovery
+from yarn_bootstrap.supervisor.policy.totals import Totals
+
+
+class Watchdog:
+    def __init__(self, limits: Limits, members: Membership, lifecycle: Lifecycle, recovery: Recovery, totals: Totals):
+        self._limits, self._members, self._totals = limits, members, totals
+        self._lifecycle, self._recovery = lifecycle, recovery
+        self._granted_at: dict[str, float] = {}
+        self._short_since: float | None = None
+        self._excused_at = 0.0  # when the step last had a reason to stand still
+
+    def check(self, containers: Sequence[Container], now: float) -> None:
+        members, allowed = self._members, self._limits.startup_timeout
+        self._check_allocation(now)
+        for container in containers:
+            is_silent = container.state == "running" and not (
+                container.id in members.gone or container.id in members.by_container
+            )
+            if is_silent and now - self._granted_at.setdefault(container.id, now) > allowed:
+                self._recovery.lose(container, explain.no_report(allowed), explain.Ending.EXITED)
+        for member in members:
+            if member.phase == Phase.STARTING and now - member.started_at > allowed:
+                self._lifecycle.fail_with_stacks(explain.no_address(str(member), allowed), ClusterError.exit_code, now)
+        self._check_stall(now)
+
+    def _check_allocation(self, now: float) -> None:
+        members, allowed = self._members, self._limits.allocation_timeout
+        lacking = members.lacking({member.slot for member in members} | members.done)
+        if CHIEF in members.done and not any(member.at_work for member in members.of(WORKER)):
+            lacking[WORKER] = sum((WORKER, index) not in members.done for index in range(members.wanted[WORKER]))
+        if not lacking or self._short_since is None:
+            self._short_since = now if lacking else None
+        elif now - self._short_since > allowed:
+            error = explain.not_granted(lacking, members.granted, members.wanted, allowed, members.recover)
+            self._lifecycle.fail(error, ClusterError.exit_code)
+
+    def _check_stall(self, now: float) -> None:
+        members, has_moved = self._members, self._totals.has_moved
+        running = [member.heartbeat for member in members.of(WORKER) if member.phase == Phase.RUNNING]
+        recovering = members.lacking(
+            {member.slot for member in members if member.phase == Phase.RUNNING} | members.done
+        )
+        watched = has_moved or any(heartbeat.in_session for heartbeat in running)
+        if not (running and watched) or recovering or any(heartbeat.busy for heartbeat in running):
+            self._excused_at = now
+        allowed = self._limits.stall_timeout if has_moved else self._limits.startup_timeout
+        if now - max(self._excused_at, self._totals.last_moved_at) > allowed:
+            self._lifecycle.fail_with_stacks(
+                explain.stall(has_moved, self._totals.step, allowed), JobError.exit_code, now
+            )

@@ -1,0 +1,29 @@
+"""`--update async`: the ps applies each worker's gradients as they come."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.training.update.fusion import fuse_gradients, fuse_reads
+from yarn_bootstrap.training.update.rule import Apply, Gradient, UpdateRule
+
+
+class Asynchronous(UpdateRule):
+    _fused: tuple[tf.Operation, ...] = ()
+
+    def train_op(self, gradients: Sequence[Gradient], variables: Sequence[tf.Variable], apply: Apply) -> tf.Operation:
+        if tf.resource_variables_enabled():  # Keras gathers all gradients in one place, and would fetch them back
+            return apply(list(gradients))
+        arrived = fuse_gradients(gradients, variables)
+        with tf.device(tf.train.get_global_step().device):  # or the ps would ask the worker before it counts the step
+            self._fused += (apply(arrived),)
+        return self._fused[-1]
+
+    def build(self, step: tf.Variable, last_step: float) -> Any:
+        if not self._fused:
+            return step
+        with tf.control_dependencies(None):
+            copy = tf.identity(step)  # on the worker, so that it comes with the weights
+        fuse_reads([*self._fused, copy.op])  # only now, so that the job's export has none of it
+        return copy

@@ -1,0 +1,159 @@
+"""Tasks for the simulation. Each makes the real coordinator calls of its role, one step to a tick."""
+
+import collections
+import copy
+import functools
+import types
+from dataclasses import dataclass, field
+
+from yarn_bootstrap.errors import Replaced
+from yarn_bootstrap.protocol import coordinator, rpc
+from yarn_bootstrap.protocol.messages import EVALUATOR, PS, DesiredState, Fault, Phase, TaskState
+
+CHECKPOINT_SECONDS = 10
+
+
+@dataclass
+class Model:
+    """What the ps hold, and a checkpoint. A step trains on one split."""
+
+    step: int = 0
+    seen: collections.Counter = field(default_factory=collections.Counter)
+    position: dict = field(default_factory=dict)
+
+
+class Broken(Exception):
+    """With a Fault and a message."""
+
+
+class Task:
+    """What an agent watches. It does nothing in `act` while it is `hung`."""
+
+    def __init__(self, world, role, index, host):
+        self.world, self.role, self.index, self.host = world, role, index, host
+        self.state, self.desired, self.hung = TaskState(), DesiredState(), False
+        self.model = self._life = None
+
+    def reconcile(self, desired):
+        if desired.incarnation != self.state.incarnation:
+            self.state = TaskState(desired.incarnation, Phase.STARTING if desired.incarnation else Phase.IDLE)
+            self.model, self._life = None, self._live() if desired.incarnation else None
+        if desired.dump_stacks:
+            self.state.stacks = f"the stack of a task on {self.host}"
+        self.desired = desired
+
+    @property
+    def is_at_work(self):
+        return self.state.phase in (Phase.STARTING, Phase.WAITING, Phase.RUNNING)
+
+    def fail(self, fault, message):
+        if self.is_at_work:
+            vars(self.state).update(phase=Phase.FAILED, fault=fault, message=message, failed_at=self.world.now)
+
+    def act(self):
+        try:
+            if self.is_at_work and not self.hung:
+                next(self._life, None)
+        except Broken as error:
+            self.fail(*error.args)
+        except Replaced as error:
+            self.fail(Fault.PEER, str(error))
+
+    def _live(self):
+        state, methods = self.state, self.world.methods
+
+        def call(name, *args):
+            return methods[name](state.incarnation, *args)
+
+        self.splits, self.progress = (rpc.stub(group, call) for group in (coordinator.Splits, coordinator.Progress))
+        self.confirm = functools.partial(call, "confirm")
+        state.phase, state.port, state.ckp_dir = Phase.WAITING, next(self.world.ports), "checkpoints"
+        self.world.servers[address := f"{self.host}:{state.port}"] = types.SimpleNamespace(task=self, state=state)
+        while not (cluster := self.desired.cluster):
+            yield
+        assert self.role == EVALUATOR or cluster[self.role][self.index] == address
+        self._ps, state.phase = [self.world.servers[each] for each in cluster[PS]], Phase.RUNNING
+        state.in_session = self.role != PS
+        state.managed_session = self.role != PS and self.world.managed_session
+        work = self._train if self.world.managed_session else self._train_in_own_session
+        state.phase = yield from {PS: self._serve, EVALUATOR: self._evaluate}.get(self.role, work)()
+
+    def _serve(self):
+        while not self.desired.finish:
+            yield
+        return Phase.DONE
+
+    def _variables(self):
+        """Those of ps 0 stand for all. A step needs every ps."""
+        if not all(self.world.is_serving(server) for server in self._ps):
+            raise Broken(Fault.PEER, "it lost touch with a peer")
+        return self._ps[0].task
+
+    def _restore(self):
+        self.world.use_storage()
+        self._variables().model = model = copy.deepcopy(self.world.checkpoint)
+        self._saved_at = self.world.now
+        return model
+
+    def _step(self, split=None):
+        model = self._variables().model
+        model.step += 1
+        model.seen.update([] if split is None else [split])
+        self.state.step, self.state.progress_count = model.step, self.state.progress_count + 1
+
+    def _save(self, last=False):
+        if self.index == 0 and (last or self.world.now - self._saved_at >= CHECKPOINT_SECONDS):
+            self.world.use_storage()
+            model = self._variables().model
+            self.world.checkpoint = Model(model.step, model.seen.copy(), self.splits.position())
+            self._saved_at, self.state.checkpoint = self.world.now, f"model.ckpt-{model.step}"
+            self.progress.saved(self.state.checkpoint, last)
+
+    def _train(self):
+        self.splits.declare_input(0, "files", self.world.last_step, 1, 0)
+        self._saved_at = self.world.now
+        if self.index == 0 and not self.progress.has_begun():
+            self.progress.begin(self._restore().position, False)
+        while not (self.progress.has_begun() or self.desired.finish):
+            yield
+        if self.index and (self.desired.finish or self.progress.is_closed()):
+            return Phase.LEFT
+        while not (interrupted := self.desired.finish) and (leases := self.splits.take(0, 1, True)) is not None:
+            for lease in leases:
+                self.world.use_storage()
+                self._step(lease.split)
+                yield
+                self.splits.acknowledge(0, [(lease.split_id, None)], True)
+            self._save()
+            yield from () if leases else [None]
+        self.progress.leave()
+        if self.index == 0:
+            while not self.progress.close():
+                yield
+            self.state.busy = True
+            self._save(last=True)
+            while not (interrupted or self.progress.is_evaluated()):
+                yield
+        return Phase.LEFT if interrupted else Phase.DONE
+
+    def _train_in_own_session(self):
+        if self.index == 0:
+            self._restore()
+        while not self._variables().model:
+            yield
+        while self._variables().model.step < self.world.last_step:
+            self.confirm()
+            self._step()
+            self._save()
+            yield
+        self._save(last=True)
+        return Phase.DONE
+
+    def _evaluate(self):
+        while not self.desired.finish:
+            self.world.evaluated, last = self.progress.newest_checkpoint()
+            if last:
+                break
+            yield
+        self.progress.leave()
+        return Phase.LEFT if self.desired.finish else Phase.DONE

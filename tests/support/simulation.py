@@ -1,0 +1,179 @@
+"""The real supervisor, coordinator and agents, on a simulated clock, YARN and storage. A seed fixes what happens."""
+
+import dataclasses
+import itertools
+import math
+import random
+
+from support.simulated_tasks import Broken, Model, Task
+from yarn_bootstrap.agent.loop import Agent
+from yarn_bootstrap.protocol.config import RunConfig, RunInfo
+from yarn_bootstrap.protocol.messages import SCALE_KEY, STOP_KEY, Container, Fault, Heartbeat, Phase
+from yarn_bootstrap.protocol.store import MemoryStore, claim_slot
+from yarn_bootstrap.supervisor.coordinator.service import Coordinator
+from yarn_bootstrap.supervisor.loop import Supervisor
+
+TICK = 0.5
+PREEMPTED, CRASHED = "Container preempted by scheduler", "Container failed during execution"
+NODE_LOST = "node lost"  # of which YARN says nothing for a long time
+
+
+class Yarn:
+    """Containers are granted late, and their ends are told late."""
+
+    def __init__(self, world):
+        self.world, self.containers, self.agents = world, {}, {}
+        self._due, self._ends = {}, {}
+
+    def list(self):
+        return list(self.containers.values())
+
+    def add(self, role, size):
+        name = f"{role}_{len(self.containers)}"
+        self.containers[name] = Container(name, role, "requested", size=size)
+        self._due[name] = self.world.now + self.world.rng.uniform(0, 4)
+
+    def remove(self, name, message="Killed by user request"):
+        self.containers[name] = dataclasses.replace(self.containers[name], state="ended", message=message)
+        self.world.store.release(name)
+        for table in (self.agents, self._due, self._ends):
+            table.pop(name, None)
+
+    def running(self):
+        return [name for name, container in self.containers.items() if container.state == "running"]
+
+    def end(self, name, message):
+        """Its processes are gone at once."""
+        self.agents.pop(name, None)
+        if message != NODE_LOST:
+            self._ends.setdefault(name, (self.world.now + self.world.rng.uniform(0, 5), message))
+
+    def tick(self):
+        world = self.world
+        for name, (due, message) in list(self._ends.items()):
+            if world.now >= due:
+                self.remove(name, message)
+        room = world.capacity - len(self.running())
+        for name in [name for name, due in self._due.items() if world.now >= due][: max(0, room)]:
+            del self._due[name]
+            host = world.host_for(name)
+            self.containers[name] = container = dataclasses.replace(self.containers[name], state="running", host=host)
+            if world.cannot_start(container):
+                self.end(name, CRASHED)
+                continue
+            index = claim_slot(world.store, container.role, name)
+            identity, task = (
+                Heartbeat(role=container.role, index=index, host=host),
+                Task(world, container.role, index, host),
+            )
+            self.agents[name] = Agent(world.store, name, identity, task, 3 * world.config.heartbeat_timeout)
+
+
+class Recorder:
+    """Keeps the run's record in memory, where the next application master finds it."""
+
+    is_ousted = False
+
+    def __init__(self, world):
+        self.world, self.earlier = world, None
+
+    def open(self, ckp_dir, status):
+        self.earlier = self.world.record
+        self.add(status, {})
+        return {}
+
+    def add(self, status, shared):
+        self.world.record = status | {"updated": self.world.now}
+
+    close = add
+
+    def close_log(self, status):
+        return None
+
+
+class World:
+    """A run that has `last_step` steps to take. `settings` are those of RunConfig, and `how` is for the Policy."""
+
+    def __init__(self, seed=0, last_step=150, managed_session=True, capacity=10**6, how=(), **settings):
+        self.rng, self.config, self._how = random.Random(seed), RunConfig("job", **settings), dict(how)
+        self.last_step, self.managed_session, self.capacity = last_step, managed_session, capacity
+        self.host_for, self.cannot_start = (lambda name: f"node-of-{name}"), (lambda container: False)
+        self.now, self.ports, self.servers = 1.0, itertools.count(1), {}
+        self.checkpoint, self.record, self.evaluated, self.storage_returns_at = Model(), None, "", -math.inf
+        self.requests = {}
+        self.start_master()
+
+    def start_master(self):
+        """A new attempt has an empty store and no containers."""
+        self.store, coordinator, self.yarn = MemoryStore(), Coordinator(), Yarn(self)
+        self.methods, info = coordinator.methods("run"), RunInfo("run", self.config, "checkpoints", True, "")
+        parts = (self.store, self.yarn, coordinator, {}, Recorder(self), lambda: self.now)
+        self.supervisor = Supervisor(info, *parts, **self._how)
+        self.policy, self.members, self.totals = (policy := self.supervisor.policy), policy.members, policy.totals
+        self.supervisor.begin(self.now)
+
+    def tick(self):
+        self.now += TICK
+        self.yarn.tick()
+        for name, agent in list(self.yarn.agents.items()):
+            agent.task.act()
+            if agent.tick(self.now):
+                self.yarn.end(name, CRASHED)
+        for key, value in self.requests.items():  # as a client does, until it is heard
+            self.store.put(key, value)
+        self.supervisor.tick(self.now, lambda status: None)
+        slots = [member.slot for member in self.members]
+        assert len(slots) == len(set(slots)), "a slot has two holders"
+
+    def run(self, until=lambda: False, seconds=5000):
+        """Returns the outcome, or None if `until` came first."""
+        while not (self.supervisor.is_over or until()):
+            self.tick()
+            assert self.now < seconds, "it hangs"
+        return self.policy.lifecycle.outcome
+
+    def sleep(self, seconds):
+        end = self.now + seconds
+        return self.run(lambda: self.now >= end, math.inf)
+
+    def training(self):
+        start = self.step
+        assert not self.run(lambda: self.step > start + 10 and all(m.phase == Phase.RUNNING for m in self.members))
+        return self
+
+    def stop(self):
+        self.requests[STOP_KEY] = True
+
+    def scale(self, workers):
+        self.requests[SCALE_KEY] = workers
+
+    @property
+    def step(self):
+        return self.totals.step or 0
+
+    @property
+    def is_trained(self):
+        """Whether the last checkpoint holds all of the work."""
+        lost = self.managed_session and len(self.checkpoint.seen) < self.last_step
+        return self.checkpoint.step >= self.last_step and not lost
+
+    def name_of(self, role, index):
+        return next(member.container.id for member in self.members if member.slot == (role, index))
+
+    def task(self, name):
+        return self.yarn.agents[name].task
+
+    def hurt(self, name, how):
+        """With a Fault the task fails. Any other text is YARN's message about the container's end."""
+        if not isinstance(how, Fault):
+            self.yarn.end(name, how)
+        elif name in self.yarn.agents:
+            self.task(name).fail(how, f"{how} in {name}")
+
+    def is_serving(self, server):
+        is_there = any(agent.task is server.task for agent in self.yarn.agents.values())
+        return is_there and server.task.state is server.state and server.state.phase == Phase.RUNNING
+
+    def use_storage(self):
+        if self.now < self.storage_returns_at:
+            raise Broken(Fault.STORAGE, "HDFS was unavailable")
