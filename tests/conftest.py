@@ -4,26 +4,43 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 
-from support.clusters import own_cluster, selected
+from support.clusters import own_cluster, selected, shared_cluster, stopped_afterwards
 from support.runs import User
 from yarn_bootstrap.minicluster import MiniCluster
 
+SHARED = "YARN_BOOTSTRAP_TEST_SHARED"  # the folder of the cluster that all of pytest's processes use
+
 
 @pytest.fixture(scope="session")
-def hadoop(tmp_path_factory):
-    """HDFS and YARN with two nodes, selected in os.environ. A test that disturbs a daemon must restore it."""
+def hadoop():
+    """HDFS and YARN with two nodes, selected in os.environ. Only a slow test may disturb a daemon."""
     if folder := os.environ.get("YARN_BOOTSTRAP_TEST_CLUSTER"):
-        if not MiniCluster(folder).running():
+        if not (cluster := MiniCluster(folder)).running():
             pytest.fail(f"YARN_BOOTSTRAP_TEST_CLUSTER names {folder}, where no cluster runs")
-        source = contextlib.nullcontext(MiniCluster(folder))
     else:
-        source = own_cluster(tmp_path_factory.mktemp("hadoop"))
-    with source as cluster, selected(cluster):
+        cluster = shared_cluster(Path(os.environ[SHARED]))
+    with selected(cluster):
         yield cluster
+
+
+def pytest_configure(config):
+    if SHARED not in os.environ:
+        stack = contextlib.ExitStack()
+        os.environ[SHARED] = stack.enter_context(tempfile.TemporaryDirectory(prefix="hadoop-")) + "/cluster"
+        stack.enter_context(stopped_afterwards(os.environ[SHARED]))
+        config.add_cleanup(stack.close)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"unit", "simulation"} & set(item.nodeid.split("/")) and {"hadoop", "user"} & set(item.fixturenames):
+            raise pytest.UsageError(f"{item.nodeid} starts processes, so it belongs in local/ or hadoop/")
 
 
 @pytest.fixture
@@ -66,3 +83,19 @@ def in_new_process():
         return (done.stdout + done.stderr).splitlines()[-1]
 
     return run
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """Writes core-site.xml from a dict or from XML text, and selects it."""
+    folder = tmp_path / "conf"
+    folder.mkdir()
+
+    def write(settings, file="core-site.xml"):
+        if isinstance(settings, dict):
+            rows = (f"<property><name>{key}</name><value>{value}</value></property>" for key, value in settings.items())
+            settings = f"<configuration>{''.join(rows)}</configuration>"
+        (folder / file).write_text(settings)
+        monkeypatch.setenv("HADOOP_CONF_DIR", os.fspath(folder))
+
+    return write

@@ -1,6 +1,7 @@
 """Starts real Hadoop clusters for tests, and points this process at one."""
 
 import contextlib
+import fcntl
 import subprocess
 import sys
 
@@ -17,17 +18,25 @@ SETTINGS = {
 
 
 @contextlib.contextmanager
-def own_cluster(root, settings=(), **options):
-    # The guard stops the daemons when its input closes, which also happens if pytest is killed.
+def stopped_afterwards(root):
+    """A guard stops the daemons in `root` when its input closes, which also happens if pytest is killed."""
     stop = [sys.executable, "-m", "yarn_bootstrap", "minicluster", "stop", root]
-    guard = ["sh", "-c", 'read -r _; exec "$@"', "sh", *stop]
-    with subprocess.Popen(guard, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as process:
-        cluster = MiniCluster.launch(root, Options(settings=SETTINGS | dict(settings), **options))
-        try:
-            yield cluster
-        finally:
-            cluster.stop()
-            process.kill()
+    guard = ["sh", "-c", 'read -r _; [ ! -d "$0/conf" ] || exec "$@"', root, *stop]
+    with subprocess.Popen(guard, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
+        yield
+
+
+@contextlib.contextmanager
+def own_cluster(root, settings=(), **options):
+    with stopped_afterwards(root):
+        yield MiniCluster.launch(root, Options(settings=SETTINGS | dict(settings), **options))
+
+
+def shared_cluster(root):
+    """The first of pytest's processes to ask for it starts it."""
+    with root.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # for as long as a start takes, which has its own deadline
+        return MiniCluster(root) if (root / "conf").exists() else MiniCluster.launch(root, Options(settings=SETTINGS))
 
 
 @contextlib.contextmanager

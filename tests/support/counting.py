@@ -30,3 +30,11 @@ def held(folder):
     """A file that keeps the job from finishing until the test removes it."""
     (path := folder / "hold").touch()
     return path
+
+
+def check_exact(status, records, epochs, workers):
+    model = saved(status["ckp_dir"])
+    assert set(model["seen"]) == {epochs} and status["examples"] == records * epochs
+    assert model["short"].max() <= epochs
+    assert all(model["by_worker"][:workers]), "a worker was idle"
+    return model

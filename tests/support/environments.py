@@ -9,6 +9,7 @@ from pathlib import Path
 import tqdm
 
 import yarn_bootstrap
+from yarn_bootstrap.packaging import archive
 
 
 def write_files(root, files):
@@ -43,3 +44,9 @@ def run_hidden(command, hidden, read_only, cwd):
     done = subprocess.run(["unshare", "-rm", "sh", "-c", script], cwd=cwd, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def write_tar(path, members):
+    with path.open("wb") as file:
+        archive.write(members, file)
+    return str(path)

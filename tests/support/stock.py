@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import tensorflow.compat.v1 as tf
+
 _PROGRAM = """
 import json, sys
 sys.modules["yarn_bootstrap"] = sys.modules["yarn_jobs"] = None
@@ -27,3 +29,11 @@ def serve(folders, fed):
     done = subprocess.run([sys.executable, "-c", _PROGRAM], input=request, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
+
+
+FED = {"id": [0, 5, 9], "word": ["b", "?", "a"], "the/x y": [[1.0, 2.0], [3.0, 4.0], [-5.0, 6.0]]}
+
+
+def queued_batch():
+    queue = tf.FIFOQueue(9, [tf.int64, tf.string, tf.float32, tf.int64], [[], [], [2], []])
+    return dict(zip([*FED, "label"], queue.dequeue_up_to(3), strict=True))

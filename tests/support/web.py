@@ -1,8 +1,12 @@
 """Fetches pages from loopback, by hand or in real Chromium."""
 
 import contextlib
+import json
 import shutil
+import urllib.error
 import urllib.request
+
+from support.runs import JOBS
 
 
 def get(url, **headers):
@@ -27,3 +31,13 @@ def browser():
         asked = []
         tab.on("request", lambda request: asked.append(request.url))
         yield tab, asked
+
+
+TALKING, MARKUP = JOBS / "talking.py", "</pre><script>document.title='owned'</script><img src=x>"
+
+
+def charted(board, run, tag):
+    base, _, query = board.partition("?")
+    if tag not in json.loads(get(f"{base}data/plugin/scalars/tags?{query}")).get(run, {}):
+        return []
+    return [step for _, step, _ in json.loads(get(f"{base}data/plugin/scalars/scalars?run={run}&tag={tag}&{query}"))]
