@@ -1,4 +1,4 @@
-"""Random faults on real processes, many of them while the last is still being mended.
+"""Random faults on real processes, many of them while the last is still being recovered from.
 
     python benchmarks/soak.py [FIRST_SEED]
 
@@ -51,7 +51,7 @@ def soak(seed: int) -> collections.Counter[str]:
         flags = ["--data_dir", write_data(user.folder / "data", RECORDS), f"--records={RECORDS}", f"--epochs={EPOCHS}"]
         flags += ["--checkpoint_secs=1", f"--hold={held(user.folder)}", "--batch_size=20"]
         flags += [
-            f"--outlet={['queue', 'dataset', 'numpy'][seed % 3]}",
+            f"--adapter={['queue', 'dataset', 'numpy'][seed % 3]}",
             f"--update={'sync' if seed % 4 == 3 else 'async'}",
         ]
         run = user.launch("run", COUNTING, "--ps=2", "--max-restarts=999", "--heartbeat-timeout=5", "--", *flags)

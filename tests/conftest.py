@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ import pytest
 
 from support.clusters import own_cluster, selected, shared_cluster, stopped_afterwards
 from support.runs import User
+from support.shared_import import sitecustomize
 from yarn_bootstrap.minicluster import MiniCluster
 
 SHARED = "YARN_BOOTSTRAP_TEST_SHARED"  # the folder of the cluster that all of pytest's processes use
@@ -64,10 +66,25 @@ def secure_hadoop(_secure_cluster):
         yield _secure_cluster
 
 
+@pytest.fixture(scope="session")
+def _shared_import(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("import") / "socket")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(path)
+        listener.listen()
+        command = [sys.executable, "-P", sitecustomize.__file__, str(listener.fileno())]
+        server = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
+    with server:
+        yield {sitecustomize.VARIABLE: path, "PYTHONPATH": str(Path(sitecustomize.__file__).parent)}
+
+
 @pytest.fixture
-def user(tmp_path, monkeypatch):
+def user(tmp_path, monkeypatch, request):
     """Runs the command in an empty folder, with a list of runs of its own."""
     monkeypatch.setenv("YARN_BOOTSTRAP_HOME", str(tmp_path / "state"))
+    if not any(map(request.node.get_closest_marker, ("slow", "own_import"))):
+        for name, value in request.getfixturevalue("_shared_import").items():
+            monkeypatch.setenv(name, value)
     user = User(tmp_path)
     yield user
     user.close()
@@ -99,3 +116,13 @@ def site(tmp_path, monkeypatch):
         monkeypatch.setenv("HADOOP_CONF_DIR", os.fspath(folder))
 
     return write
+
+
+@pytest.fixture
+def hdfs_home(hadoop, user):
+    """The HDFS home of a new user, for examples whose paths are fixed."""
+    name = f"user-{uuid.uuid4().hex[:8]}"
+    hadoop.makedirs(f"/user/{name}")
+    subprocess.run(["hdfs", "dfs", "-chown", name, f"/user/{name}"], check=True, timeout=120)
+    user.env["HADOOP_USER_NAME"] = name
+    return f"{hadoop.default_fs}/user/{name}"

@@ -8,7 +8,7 @@ from yarn_bootstrap import FLAGS, Evaluation, YarnBootstrap, open_data, training
 
 training_flags(batch_size=10, learning_rate=0.1)
 tf.flags.DEFINE_integer("records", 1000, "")
-tf.flags.DEFINE_enum("outlet", "queue", ["queue", "dataset", "numpy"], "")
+tf.flags.DEFINE_enum("adapter", "queue", ["queue", "dataset", "numpy"], "")
 tf.flags.DEFINE_list("step_secs", ["0"], "by worker; the last holds for the rest")
 tf.flags.DEFINE_float("busy_secs", 0, "long work on every worker, before its first step and after its last")
 tf.flags.DEFINE_string("hold", "", "while this file exists, training crawls")
@@ -22,9 +22,9 @@ class Counting(YarnBootstrap):
     def worker_do(self, server, cluster_spec, task_id):
         train, test = open_data()
         fed = None
-        if FLAGS.outlet == "queue":
+        if FLAGS.adapter == "queue":
             batch = train.shuffle_batch(FLAGS.batch_size)
-        elif FLAGS.outlet == "dataset":
+        elif FLAGS.adapter == "dataset":
             batch = tf.data.make_one_shot_iterator(train.tf_dataset(FLAGS.batch_size)).get_next()
         else:
             batch, fed = {"id": tf.placeholder(tf.int64, [None])}, train.batches(FLAGS.batch_size)

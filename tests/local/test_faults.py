@@ -143,7 +143,7 @@ def test_a_stopped_run_goes_on_where_it_was_with_other_numbers_of_tasks(user, jo
     examples = result.json["examples"]
     assert saved(user.folder / "model")["seen"].sum() == examples
 
-    second = user.launch("run", COUNTING, "--workers=3", "--ps=2", "--", *job, "--outlet=numpy")
+    second = user.launch("run", COUNTING, "--workers=3", "--ps=2", "--", *job, "--adapter=numpy")
     second.training()
     second.signal("worker", 2, signal.SIGTERM)
     result = second.result()

@@ -44,14 +44,14 @@ def test_scaling_and_stopping_lose_and_repeat_nothing(user, job):
     assert run.result().code == 3 and saved(user.folder / "model")["seen"].sum() == examples > 0
 
     (user.folder / "hold").unlink()
-    status = user("run", COUNTING, "--workers=3", "--", *job, "--outlet=dataset", "--step_secs=0.01").succeeded()
+    status = user("run", COUNTING, "--workers=3", "--", *job, "--adapter=dataset", "--step_secs=0.01").succeeded()
     model = saved(user.folder / "model")
     assert set(model["seen"]) == {EPOCHS} and status["examples"] == RECORDS * EPOCHS - examples
     assert model["global_step"] == pytest.approx(RECORDS * EPOCHS / BATCH, abs=3) and all(model["by_worker"][:3])
 
 
 def test_steps_that_were_never_pushed_are_taken_again(user, job):
-    run = user.launch("run", COUNTING, "--", *job, "--outlet=numpy", "--checkpoint_secs=1")
+    run = user.launch("run", COUNTING, "--", *job, "--adapter=numpy", "--checkpoint_secs=1")
     for restarts, (role, index) in enumerate([("worker", 1), ("worker", 0), ("ps", 0)]):
         examples = run.training(restarts=restarts)["examples"]
         run.until("a push and a checkpoint", lambda s, examples=examples: s["examples"] > examples and s["checkpoint"])

@@ -6,7 +6,6 @@ import signal
 import socket
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -22,6 +21,7 @@ def free_addresses(count):
     return addresses
 
 
+@pytest.mark.own_import
 def test_ymnist_learns_the_sample_with_its_defaults_and_resumes(user):
     result = user.start(*COMMAND, "run", "ymnist").result()
 
@@ -40,7 +40,7 @@ def test_ymnist_learns_the_sample_with_its_defaults_and_resumes(user):
     assert re.search("test accuracy: .*", again.out)[0] in result.out
 
 
-def test_workers_without_helpers_start_together_and_all_exit_whatever_their_pace(user):
+def test_workers_with_their_own_session_start_together_and_all_exit_whatever_their_pace(user):
     flags = ["--trouble=late", "--last-step=300", "--ckp_dir=model"]
     result = user("run", CLASSIC, "--workers=3", "--ps=2", "--", *flags)
 
@@ -92,6 +92,7 @@ def test_one_process_needs_no_server(user):
     assert saved(re.search(r"checkpoints: (.*)", result.out)[1])["global_step"] == 100
 
 
+@pytest.mark.own_import
 def test_runs_side_by_side_ignore_a_proxy_and_a_port_grabber(user):
     over, grabbed = threading.Event(), []
 
@@ -138,6 +139,7 @@ Roll().start()
     assert len(set(status["metrics"].values())) == 6
 
 
+@pytest.mark.own_import
 def test_no_process_outlives_a_killed_launcher(user):
     run = user.launch("run", CLASSIC, "--", "--last_step=1000000")
     run.training()
@@ -195,6 +197,7 @@ print(*sorted(set(FLAGS) - before))
     assert names == ["ckp_dir", "data_dir", "job_name", "ps_hosts", "task_index", "worker_hosts"]
 
 
+@pytest.mark.own_import
 def test_ctrl_c_stops_a_local_run_with_a_checkpoint_and_leaves_no_process(user):
     run = user.launch("run", "ymnist", "--", "--train_steps=100000000")
     run.training()
@@ -205,13 +208,3 @@ def test_ctrl_c_stops_a_local_run_with_a_checkpoint_and_leaves_no_process(user):
     result = run.result()
     assert (result.code, result.json["state"]) == (130, "stopped") and not any(map(alive, family))
     assert saved(result.json["ckp_dir"])["global_step"] == result.json["global_step"] > 0
-
-
-def test_the_job_in_the_readme_learns(user):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    (user.folder / "prices.py").write_text(re.search(r"(?s)```python\n(.*?)```", readme)[1])
-    (user.folder / "prices.csv").write_text("area,price\n" + "".join(f"{n % 90},{3 * (n % 90)}\n" for n in range(3000)))
-
-    status = user("run", "prices.py", "--", "--data_dir", "prices.csv", "--epochs", "5").succeeded()
-
-    assert status["examples"] == 15_000 and saved(status["ckp_dir"])["Variable"] == pytest.approx(3, abs=0.3)

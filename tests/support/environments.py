@@ -9,6 +9,7 @@ from pathlib import Path
 import tqdm
 
 import yarn_bootstrap
+import yarn_jobs
 from yarn_bootstrap.packaging import archive
 
 
@@ -32,6 +33,7 @@ def add_this_package(prefix):
     """Enough of yarn-bootstrap to pack, as an editable install."""
     source = prefix.parent / "checkout"
     shutil.copytree(Path(yarn_bootstrap.__file__).parent, source / "yarn_bootstrap")
+    shutil.copytree(Path(yarn_jobs.__file__).parent, source / "yarn_jobs")
     shutil.copytree(Path(tqdm.__file__).parent, site_packages(prefix) / "tqdm")
     (site_packages(prefix) / "checkout.pth").write_text(f"{source}\n")
 

@@ -109,7 +109,7 @@ class Live(Started):
         return until(what, poll, seconds)
 
     def training(self, workers=None, restarts=0):
-        """Waits until every worker takes steps, after so many restarts have been seen and mended."""
+        """Waits until every worker takes steps, after so many restarts have been seen and recovered from."""
 
         def holds(status):
             running = [t for t in status["tasks"] if t["role"] == "worker" and t["state"] == "running" and t["step"]]

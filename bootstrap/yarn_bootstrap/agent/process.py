@@ -95,7 +95,7 @@ class ForkedTask:
     def listen(self, seconds: float) -> None:
         deadline, phase = time.monotonic() + seconds, self.state.phase
         while ready := select.select(self._sockets, [], [], max(0, deadline - time.monotonic()))[0]:
-            if self._ipc in ready:  # first, so that its last words are heard before its end
+            if self._ipc in ready:  # first, so that its last state is heard before its end
                 self._hear_task()
             else:
                 self._hear_zygote()
@@ -163,7 +163,7 @@ class ForkedTask:
         self.state.stacks = self._read_dump() or "it is still importing TensorFlow"
 
     def _read_dump(self) -> str:
-        """All threads go to the log. The report gets the main thread, which faulthandler prints last, first."""
+        """All threads go to the log. The heartbeat gets the main thread, which faulthandler prints last, first."""
         self._dump.seek(0)
         dump = self._dump.read().partition("Extension modules:")[0].strip()
         if self._run_info.on_cluster:  # a local task's log is the terminal

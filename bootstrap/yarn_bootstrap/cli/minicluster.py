@@ -14,7 +14,7 @@ SETTINGS = Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=["start", "stop"])
+    parser.add_argument("action", choices=["start", "stop"], help="a stopped cluster keeps its files")
     parser.add_argument(
         "folder",
         metavar="DIR",

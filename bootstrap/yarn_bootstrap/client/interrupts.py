@@ -1,4 +1,4 @@
-"""Counts Ctrl-C and SIGTERM in place of raising, so that a launcher can end its run in good order."""
+"""Counts Ctrl-C and SIGTERM in place of raising, so that a client can end its run in good order."""
 
 import contextlib
 import signal

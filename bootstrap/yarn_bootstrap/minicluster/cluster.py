@@ -110,6 +110,7 @@ class MiniCluster:
         processes.send(processes.started_with(self._mark(name)), signal.SIGSTOP)
 
     def resume(self, name: str) -> None:
+        """Let a paused daemon go on."""
         processes.send(processes.started_with(self._mark(name)), signal.SIGCONT)
 
     def containers(self, name: str) -> list[int]:

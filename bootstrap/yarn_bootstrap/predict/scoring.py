@@ -1,4 +1,4 @@
-"""Turns splits of the data into tables of kept columns and predictions."""
+"""Turns splits of the data into tables of pass-through columns and predictions."""
 
 import contextlib
 import itertools
@@ -59,7 +59,7 @@ class Scorer:
                     yield self._score(file, block)
 
     def _score(self, file: DataFile, block: Block) -> tuple[pa.Table | None, int]:
-        # A column that is only kept may have a type that no feature can have.
+        # A column that only passes through may have a type that no feature can have.
         decoded = block.decode() if block.table is None else columnar.decode(block.table, self._inputs.wanted)
         for name, value in file.partition:
             if name in self._partitions:

@@ -48,7 +48,7 @@ class Fault(StrEnum):
 
 @dataclass
 class TaskState:
-    """One process's account of itself. A restart begins a new one."""
+    """What one process says of itself. A restart begins a new one."""
 
     incarnation: int = 0  # unique in the run
     phase: str = Phase.IDLE
@@ -112,7 +112,7 @@ class DesiredState:
 
 @dataclass(frozen=True)
 class Container:
-    """A container as YARN, or the local launcher, sees it."""
+    """A container as YARN, or a local run, sees it."""
 
     id: str
     role: str

@@ -105,7 +105,7 @@ class Client:
         self._channel = grpc.insecure_channel(address, options=_OPTIONS + _CHANNEL_OPTIONS)
 
     def call(self, method: str, *args: Any, seconds: float = 10, wait_for_ready: bool = False) -> Any:
-        """With `patient`, a server that is not there yet is waited for until the deadline."""
+        """With `wait_for_ready`, a server that is not there yet is waited for until the deadline."""
         try:
             reply = self._channel.unary_unary(f"/{_SERVICE}/{method}")(
                 json.dumps(args).encode(), timeout=seconds, metadata=self._metadata, wait_for_ready=wait_for_ready

@@ -17,23 +17,23 @@ LABELS = {
 
 
 class TaskStatus(TypedDict):
-    role: str
-    index: int
-    state: str
-    container: str
-    host: str
-    port: int | None
-    pid: int | None
-    step: int | None
-    examples: int
-    memory_mib: int | None
+    role: str  # ps, worker or evaluator
+    index: int  # within its role
+    state: str  # idle, starting, waiting, running, done, left, failed, lost or ended
+    container: str  # its name in Skein, and in the log
+    host: str  # of its container
+    port: int | None  # of its TensorFlow server
+    pid: int | None  # on its host
+    step: int | None  # the global step, as it last saw it
+    examples: int  # since it last started
+    memory_mib: int | None  # resident
 
 
 class RestartStatus(TypedDict):
-    task: str
-    cause: str
-    effect: str
-    time: float
+    task: str  # which was lost, and on what host
+    cause: str  # what happened to it
+    effect: str  # what started again, and what was rolled back
+    time: float  # seconds since 1970
     seconds: float | None  # until training went on
 
 
@@ -41,38 +41,38 @@ class Status(TypedDict):
     """A plain dict. Keys that are not required are there once the run has a supervisor, or a record."""
 
     id: str  # None in what --json prints for a run that was refused
-    name: str | None
+    name: str | None  # --name, or the job's
     state: str  # pending, running, succeeded, failed or stopped
     exit_code: int | None  # once the run is over
     error: str | None  # the first cause, with its task, host and traceback
-    global_step: int | None
+    global_step: int | None  # how many updates the model has had
     last_step: int | None  # the step to reach
     fraction: float | None  # of the training that is done
     loss: float | None  # a moving average
     examples: int  # trained on in this run, across restarts. Only our inputs count them
-    skipped_records: int
+    skipped_records: int  # bad ones, each time that they were met
     dropped_batches: int  # that came too late for their synchronous step
-    training_seconds: float
+    training_seconds: float  # of the worker that trained longest
     examples_per_second: float | None  # with start-up left out
     time_spent: dict[str, float]  # seconds, by what they went to
     advice: str | None  # what to change, if one thing took most of the time
     metrics: dict[str, float]  # of the last evaluation, and what the job reported
     gauges: dict[str, float]  # the latest measures during training, such as train_accuracy
-    restarts: int
-    restart_log: list[RestartStatus]
+    restarts: int  # how many `restart_log` has
+    restart_log: list[RestartStatus]  # oldest first
     notes: list[str]  # such as where the run resumed from, or what memory to ask for
-    ckp_dir: str | None
+    ckp_dir: str | None  # the checkpoint directory
     checkpoint: str | None  # the newest
     export_dir: str | None  # the version that this run exported
-    scalable: bool
+    scalable: bool  # whether `scale` works on it
     wanted: dict[str, int]  # containers, by role
-    granted: dict[str, int]
-    tasks: list[TaskStatus]
+    granted: dict[str, int]  # those of them that run
+    tasks: list[TaskStatus]  # the last one of each role and index
     page: str | None  # a link while the run lives, and then a file
     tensorboard: str | None  # a link
     provenance: dict[str, Any]  # the code, environment and inputs of the run
-    job: NotRequired[str]
-    args: NotRequired[list[str]]
+    job: NotRequired[str]  # its module or file
+    args: NotRequired[list[str]]  # the job's own arguments
     started: NotRequired[float]  # seconds since 1970
     updated: NotRequired[float]  # when the record was written
     supervisor: NotRequired[dict[str, str]]  # its address and host

@@ -24,7 +24,7 @@ from yarn_bootstrap.task import context, failure, gpus
 from yarn_bootstrap.task.port_guard import ServerBinding
 from yarn_bootstrap.ui import terminal
 
-LINGER_SECONDS = 3 * loop.HEARTBEAT_SECONDS  # for the others to read how it ended, before the lead's store goes
+LINGER_SECONDS = 3 * loop.HEARTBEAT_SECONDS  # for the others to read how it ended, before the leader's store goes
 
 
 def run(unused_args: Sequence[str] | None, run_task: Callable[[context.TaskContext, ServerBinding], None]) -> None:

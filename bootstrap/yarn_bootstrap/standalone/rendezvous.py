@@ -104,7 +104,7 @@ def _addresses(value: str | list[str] | None) -> list[str]:
 
 
 def _at_addresses(hosts: Hosts, role: str, index: int) -> Rendezvous:
-    """Until all have met, the lead answers on its TensorFlow port, and tells the others where its store is."""
+    """Until all have met, the leader answers on its TensorFlow port, and tells the others where its store is."""
     first = PS if hosts[PS] else WORKER
     host, _, port = hosts[role][index].rpartition(":")
     if (role, index) == (first, 0):
@@ -135,8 +135,8 @@ def _among(hosts: Hosts) -> Callable[[str], bool] | None:
     return lambda caller: addresses.is_within(caller, networks)
 
 
-class _Reporting:
-    """Processes that someone else started. We know of those that report, and can neither add nor end any."""
+class _StartedByOthers:
+    """Processes that someone else started. We know of those that send heartbeats, and can neither add nor end any."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -145,7 +145,7 @@ class _Reporting:
         raise UsageError("tasks that were started by hand cannot be added to")
 
     def remove(self, container: str) -> None:
-        """Its orders tell it to leave."""
+        """Its desired state tells it to leave."""
 
     def list(self) -> list[Container]:
         heartbeats = self._store.get_prefix(messages.HEARTBEAT_PREFIX)
@@ -157,7 +157,7 @@ class _Reporting:
 def _host_store(role: str, host: str, counts: dict[str, int], listen: str) -> Rendezvous:
     store, coordinator, secret, run_id = MemoryStore(), Coordinator(), secrets.token_hex(), messages.new_local_id()
     server = rpc.Server(listen, store.methods() | coordinator.methods(run_id), secret)
-    leader = Leader(run_id, counts, _Reporting(store), coordinator, f"{host}:{server.port}", server)
+    leader = Leader(run_id, counts, _StartedByOthers(store), coordinator, f"{host}:{server.port}", server)
     return Rendezvous(store, f"{role}_0", role, claim_slot(store, role, f"{role}_0"), host, secret, leader)
 
 

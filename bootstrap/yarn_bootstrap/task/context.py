@@ -1,4 +1,4 @@
-"""A task's line to its agent and to the supervisor's desk."""
+"""What a task knows of its run, and its way to its agent and to the coordinator."""
 
 import faulthandler
 import os
@@ -25,7 +25,7 @@ def _resident_mib() -> int:
 
 
 class TaskContext:
-    """Change `state` freely: a thread sends it several times a second, and keeps `orders` current."""
+    """Change `state` freely: a thread sends it several times a second, and keeps `desired` current."""
 
     def __init__(
         self, ipc_socket: socket.socket, run_info: RunInfo, secret: str, role: str, index: int, host: str
@@ -49,7 +49,7 @@ class TaskContext:
         return bool(self.cluster and self.cluster[PS])
 
     def open(self) -> None:
-        threading.Thread(target=self._send_heartbeats, name="link", daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
 
     def _send_heartbeats(self) -> None:
         while not self.closed:
@@ -111,5 +111,5 @@ def find_current() -> TaskContext | None:
 
 def current() -> TaskContext:
     if _current is None:
-        raise JobError("this helper works only inside a job: call it from `worker_do`")
+        raise JobError("this works only inside a job: call it from `worker_do`")
     return _current

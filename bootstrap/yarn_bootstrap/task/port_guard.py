@@ -38,7 +38,7 @@ class PortGuard:
         self._always = addresses.allowed() if has_server else None
         self._networks: list[Network] = self._always or []
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._follower = threading.Thread(target=self._follow_hosts, name="door", daemon=True)
+        self._follower = threading.Thread(target=self._follow_hosts, name="port guard", daemon=True)
 
     def __enter__(self) -> Self:
         if self._socket and self._always:
@@ -48,7 +48,7 @@ class PortGuard:
     def await_peers(self, ckp_dir: str) -> dict[str, list[str]]:
         task = self._task
         if self._always:
-            wait_for("this task's first orders", lambda: task.state.incarnation, task.run_info.peers_timeout, 0.02)
+            wait_for("this task's incarnation", lambda: task.state.incarnation, task.run_info.peers_timeout, 0.02)
             coordinator = [] if task.run_info.coordinator.startswith("unix:") else [task.run_info.coordinator]
             self._introduce(addresses.resolve(task.host), coordinator)
         cluster = task.await_peers(self.port, ckp_dir)

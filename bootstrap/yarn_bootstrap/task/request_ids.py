@@ -1,4 +1,4 @@
-"""Mends a fault in TensorFlow 2.22 that aborts about one distributed step in 40,000.
+"""Fixes a fault in TensorFlow 2.22 that aborts about one distributed step in 40,000.
 
 A server refuses any request whose id is among the last 100,000 that it saw: "The same RunGraph (Worker) request was
 received twice". Ids come from a generator that each thread seeds with 32 bits, and every step runs on a new thread, so

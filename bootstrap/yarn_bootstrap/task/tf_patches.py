@@ -1,4 +1,4 @@
-"""What every job gets from us, though it uses no helper: its step is reported, and a replaced task is fenced off.
+"""What every job gets from us, also with a session of its own: its step is reported, and a replaced task is fenced off.
 
 This wraps a few public TensorFlow methods. A hook could do the same, but a job would have to ask for it.
 """

@@ -13,7 +13,7 @@ from yarn_bootstrap.rundir.checkpoints import VERSION
 from yarn_bootstrap.storage import documents
 from yarn_bootstrap.task import failure
 
-WRITE_ATTEMPTS = 2  # the storage layer has already been patient with each of them
+WRITE_ATTEMPTS = 2  # the storage layer has already retried each of them
 
 
 class Checkpoints:

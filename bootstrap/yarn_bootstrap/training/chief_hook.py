@@ -1,4 +1,4 @@
-"""The hook that the chief trains under, beside Steps."""
+"""The hook that the chief trains under, beside StepHook."""
 
 import math
 import threading

@@ -35,6 +35,7 @@ class Evaluation:
         self._batch, self._metrics = eval_inputs.feedable(batch, metrics)
 
     def run(self, session: tf.Session) -> dict[str, float]:
+        """The metrics by name. `self.session` calls this for you."""
         if self._data is None:
             return {}
         totals = {name: (_Ranks if isinstance(each, Auc) else _Mean)(name) for name, each in self._metrics.items()}

@@ -18,7 +18,7 @@ _TRANSFERS = re.compile(r"RecvTensor| = _(Host)?(Recv|Send)\(")
 
 
 class Timing:
-    """The feeds and the updates add their own waits to `state`. What is left of a step is computing, or the ps.
+    """The inputs and the update rules add their own waits to `state`. What is left of a step is computing, or the ps.
 
     Those two can be told apart only by a trace, so a few steps are traced, and stand for the others.
     """

@@ -14,7 +14,7 @@ WEIGHT = 0.3  # of the newest batch in a moving average
 
 
 class TrainMetrics:
-    """Only a metric that the step has all the makings of is taken. Any other would use up a batch, or lack its feed."""
+    """Only a metric whose inputs the step computes is taken. Any other would use up a batch, or lack its feed."""
 
     def __init__(self, state: TaskState, metrics: Mapping[str, tf.Tensor]) -> None:
         self._state, self._steps = state, 0

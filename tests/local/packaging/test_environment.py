@@ -27,7 +27,7 @@ def test_the_running_environment_is_packed_once_and_without_its_editables(tmp_pa
     script = f"""
 import os, shutil, sys
 from yarn_bootstrap import storage
-from yarn_bootstrap.launch.environment import prepare_environment
+from yarn_bootstrap.packaging.environment import prepare_environment
 storage.stat, storage.upload = os.path.exists, lambda source, uri, progress: shutil.copy(source, uri)
 print(prepare_environment(None, {str(cache)!r}, dry_run=sys.argv[1] == "dry").archive)
 """

@@ -80,7 +80,7 @@ def accumulating():
 def test_it_matches_fit(make):
     with tf.Graph().as_default():
         bridge, prepare, batch = mirrored(make)
-        _, train_op = step.training_step(SimpleNamespace(cluster=None), bridge, prepare, batch)
+        _, train_op = step.training_step(SimpleNamespace(has_ps=False), bridge, prepare, batch)
         with started_session() as session:
             for _ in range(7):
                 session.run(train_op)

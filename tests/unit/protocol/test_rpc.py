@@ -18,6 +18,6 @@ def test_the_embedded_store_wants_its_secret():
 def test_a_server_that_never_answers_is_named_by_the_deadline():
     with (
         socket.create_server(("127.0.0.1", 0)) as mute,
-        pytest.raises(rpc.Unreachable, match=r"the desk at .* in 0\.3 s"),
+        pytest.raises(rpc.Unreachable, match=r"the coordinator at .* in 0\.3 s"),
     ):
-        rpc.Client(f"127.0.0.1:{mute.getsockname()[1]}", "the desk").call("confirm", seconds=0.3)
+        rpc.Client(f"127.0.0.1:{mute.getsockname()[1]}", "the coordinator").call("confirm", seconds=0.3)

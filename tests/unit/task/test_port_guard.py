@@ -31,15 +31,15 @@ def test_a_filter_admits_just_its_networks_among_thousands():
 
 
 @pytest.fixture
-def link(monkeypatch):
+def task(monkeypatch):
     """Of a run whose only host is 127.0.0.1, on a machine where the rest of 127.0.0.0/8 stands for other hosts."""
     monkeypatch.setattr(addresses, "LOOPBACK", [ipaddress.ip_network("127.0.0.1")])
     monkeypatch.delenv("TF_GRPC_REUSE_PORT", raising=False)
     return types.SimpleNamespace()
 
 
-def test_a_server_is_guarded_from_its_first_moment_with_no_help_of_its_own(link):
-    with port_guard.PortGuard(link) as guard, socket.socket(guard._socket.family) as server:
+def test_a_server_is_guarded_from_its_first_moment_with_no_help_of_its_own(task):
+    with port_guard.PortGuard(task) as guard, socket.socket(guard._socket.family) as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         server.bind(("", guard.port))
         server.listen()
@@ -49,8 +49,8 @@ def test_a_server_is_guarded_from_its_first_moment_with_no_help_of_its_own(link)
             assert connect(guard.port) and addresses.plain(server.accept()[1][0]).compressed == "127.0.0.1"
 
 
-def test_a_strangers_earlier_connection_to_a_given_port_is_closed(link):
-    with socket.create_server(("127.0.0.1", 0)) as server, port_guard.PortGuard(link, server.getsockname()[1]) as guard:
+def test_a_strangers_earlier_connection_to_a_given_port_is_closed(task):
+    with socket.create_server(("127.0.0.1", 0)) as server, port_guard.PortGuard(task, server.getsockname()[1]) as guard:
         ours, strangers = connect(guard.port), connect(guard.port, "127.0.0.2")
         accepted = [server.accept()[0] for _ in "ab"]
         guard.guard_server()

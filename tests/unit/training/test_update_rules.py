@@ -91,7 +91,7 @@ def test_a_table_that_a_step_fills_is_refused(graph, target):
 
 
 @pytest.mark.parametrize("ids", [[4, 1, 4], []])
-def test_bundled_gradients_are_the_same(ids):
+def test_fused_gradients_are_the_same(ids):
     with tf.Graph().as_default() as graph:
         with tf.device("/cpu:1"):
             weights = [tf.get_variable(f"w{n}", shape) for n, shape in enumerate([[5, 3], [5], [3, 2], []])]
@@ -106,7 +106,7 @@ def test_bundled_gradients_are_the_same(ids):
     assert repr(found) == repr(wanted) and len(crossing) == 1
 
 
-def test_bundled_reads_are_the_same_and_leave_initialisers_alone():
+def test_fused_reads_are_the_same_and_leave_initialisers_alone():
     with tf.Graph().as_default() as graph:
         with tf.device("/job:localhost/task:0/cpu:1"):
             values = [np.float32([[1, 2]]), np.float64(3), np.int64([2**40 + 1, -1]), np.float32(4)]

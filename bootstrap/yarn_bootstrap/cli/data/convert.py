@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a file, folder, glob or comma-separated list; local, or URIs")
     parser.add_argument("dest", metavar="DEST", help="a new or empty folder")
     parser.add_argument("--shard-mb", type=float, default=128, help="size before compression (default: 128)")
-    parser.add_argument("--compression", choices=["none", "gzip"], default="none")
+    parser.add_argument("--compression", choices=["none", "gzip"], default="none", help="default: none")
     parser.add_argument("--skip-bad", action="store_true", help="leave out bad records, and count them")
     parser.add_argument("--overwrite", action="store_true", help="replace the output of an earlier conversion")
 

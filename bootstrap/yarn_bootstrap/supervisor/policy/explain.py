@@ -82,7 +82,7 @@ def no_address(who: str, seconds: float) -> str:
     return f"{who} has no address {seconds:g} s after it started (--startup-timeout)."
 
 
-def no_report(seconds: float) -> str:
+def no_heartbeat(seconds: float) -> str:
     return f"it has not reported {seconds:g} s after it was granted (--startup-timeout)"
 
 

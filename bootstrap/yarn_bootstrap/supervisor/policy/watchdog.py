@@ -28,7 +28,7 @@ class Watchdog:
                 container.id in members.gone or container.id in members.by_container
             )
             if is_silent and now - self._granted_at.setdefault(container.id, now) > allowed:
-                self._recovery.lose(container, explain.no_report(allowed), explain.Ending.EXITED)
+                self._recovery.lose(container, explain.no_heartbeat(allowed), explain.Ending.EXITED)
         for member in members:
             if member.phase == Phase.STARTING and now - member.started_at > allowed:
                 self._lifecycle.fail_with_stacks(explain.no_address(str(member), allowed), ClusterError.exit_code, now)

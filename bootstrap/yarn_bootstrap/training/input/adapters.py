@@ -1,4 +1,4 @@
-"""The three ways in which a feed reaches a model: a queue, tf.data, and NumPy."""
+"""The three ways in which a batch stream reaches a model: a queue, tf.data, and NumPy."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -60,8 +60,8 @@ def shuffle_batch(stream: BatchStream, features: Mapping[str, Feature], seed: in
     """Batches through `tf.train.shuffle_batch`, whose queue holds one batch and keeps nothing back.
 
     An open queue never gives up its last `min_after_dequeue` records, and a closed one cannot take a lost worker's
-    splits. So the wide shuffle is the window's, and each step tells the queue how many records to give. The step also
-    fills the queue: the feed reads ahead already, and a queue runner would cost a second `session.run` for each batch.
+    splits. So the wide shuffle is the stream's, and each step tells the queue how many records to give. The step also
+    fills the queue: the stream reads ahead already, and a queue runner would cost a second `session.run` a batch.
     """
     outputs = with_lengths(features)
 

@@ -1,4 +1,4 @@
-"""A window: the records that a worker shuffles together, and the marks that say how far it has trained on them."""
+"""The records that a worker shuffles together, and how far it has trained on them."""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ class OpenSplit:
 
 @dataclass
 class _Part:
-    """One split's share of a window."""
+    """One split's share of a buffer."""
 
     split_id: int
     start: int
@@ -38,7 +38,7 @@ class _Part:
 
 
 def buffer_bytes(splits: int) -> int:
-    """Many splits are mixed by reading them in turn. Few mean files that cannot be cut, which only the window mixes."""
+    """Many splits are mixed by reading them in turn. Few mean files that cannot be cut, which only the buffer mixes."""
     return BUFFER_BYTES * (4 if splits < FEW_SPLITS else 1)
 
 
@@ -65,7 +65,7 @@ def _mask(bits: np.ndarray) -> int:
 
 
 class ShuffleBuffer:
-    """Reads a chunk from each split of `hand` in turn until it is full, and drops the splits that it finishes."""
+    """Reads a chunk from each split of `leased` in turn until it is full, and drops the splits that it finishes."""
 
     def __init__(self, leased: collections.deque[OpenSplit], random: np.random.Generator, limit: int) -> None:
         parts: dict[int, _Part] = {}
@@ -114,7 +114,7 @@ class ShuffleBuffer:
         return len(chosen)
 
     def progress(self) -> dict[int, SplitProgress | None]:
-        """What to tell the ledger, by ticket."""
+        """What to tell the coordinator, by split id."""
         if not self.untrained:
             return {
                 p.split_id: None if p.last else SplitProgress(p.end, f"{p.trained >> p.count:x}") for p in self._parts

@@ -1,4 +1,4 @@
-"""One worker's stream of batches: it pulls splits from the ledger, shuffles them, and says what has been trained on."""
+"""One worker's stream of batches: it leases splits, shuffles them, and says what has been trained on."""
 
 import collections
 import functools
@@ -41,7 +41,7 @@ class BatchStream:
         self._random = np.random.default_rng([seed, task.index])
         self._leased: collections.deque[OpenSplit] = collections.deque()
         self._buffers: collections.deque[ShuffleBuffer] = collections.deque()
-        self._reader = ThreadPoolExecutor(1, "feed")
+        self._reader = ThreadPoolExecutor(1, "reader")
         self._coming: Future[ShuffleBuffer | None] | None = None
         self._handed: collections.deque[int] = collections.deque()  # sizes of the batches that are not yet committed
         self._held = 0  # rows that are committed, and not yet released

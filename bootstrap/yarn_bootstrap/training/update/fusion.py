@@ -45,7 +45,7 @@ def fuse_reads(train_ops: Sequence[tf.Operation]) -> None:
             if _is_read(read) and _task_of(read.op) != _task_of(op) and _is_small(read):
                 readers.setdefault((read.device, op.device), {}).setdefault(read, []).append((op, place))
     for (source, target), reads in readers.items():
-        with tf.name_scope("bundled_reads"), tf.control_dependencies(None):
+        with tf.name_scope("fused_reads"), tf.control_dependencies(None):
             arrivals = _carry(list(reads), source, target)
         for arrived, uses in zip(arrivals, reads.values(), strict=True):
             for op, place in uses:

@@ -157,7 +157,7 @@ class _Variable:
 
     - A whole number is a count, so the changes add up.
     - Other state, such as a moving average or an optimizer's moment, moves a share of the way to each worker's value.
-    - For a weight, adding up overshoots wherever all workers have mended the same error, and the mean wastes all but
+    - For a weight, adding up overshoots wherever all workers have corrected the same error, and the mean wastes all but
       one worker's progress. So a push sends its share of the mean at once, and the rest little by little, which leaves
       later steps the time to take back what was too much.
     """

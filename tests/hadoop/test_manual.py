@@ -1,0 +1,30 @@
+"""The tutorial from end to end, and the README on YARN."""
+
+import re
+
+import pytest
+
+from support.clusters import stopped_afterwards
+from support.manual import SHORT_CUTS, figures, follow, section
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "prelude", [SHORT_CUTS, pytest.param("", marks=pytest.mark.slow)], ids=["quick", "to the letter"]
+)
+def test_the_tutorial(user, request, prelude):
+    if prelude:
+        request.getfixturevalue("hdfs_home")
+    with stopped_afterwards(user.folder / "mini"):
+        out = follow(user, text := section("docs/tutorial.md", "1."), prelude)
+    assert re.search(r"(?s)```text\n(.*?)```", text)[1] in out and re.search(r"# (50000 .*)", text)[1] in out
+    assert figures("test auc", out) == [pytest.approx(0.73, abs=0.02)] * 3 and figures("examples", out) == [80_000] * 3
+    assert out.count("wrote 50,000 rows") == 2 and "scores/_SUCCESS" in out
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_readme_on_yarn(user, hdfs_home):
+    out = follow(user, section("README.md", "A first job", "Speed"), "USER=$HADOOP_USER_NAME")
+    assert figures("test auc", out) == [pytest.approx(0.66, abs=0.02)] * 2 and f"checkpoints: {hdfs_home}/" in out
+    assert "[master] the run has succeeded" in out

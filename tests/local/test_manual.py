@@ -1,0 +1,25 @@
+"""The manual's examples run as they are written, and give what it says."""
+
+import re
+import sys
+
+import pytest
+
+from support.manual import ROOT, figures, follow, section
+
+
+def test_the_readmes_jobs_learn(user):
+    out = follow(user, section("README.md", "A first job", "On YARN"))
+    assert figures("test auc", out) == [pytest.approx(0.66, abs=0.02)] and figures("examples", out) == [40_000, 80_000]
+    assert float(re.findall(r"loss (\S+),", out)[1]) < 0.6  # 0.69 before any training
+
+
+def test_the_python_api(user):
+    out = follow(user, section("docs/commands.md", "From Python", "A Skein spec"))
+    assert re.match(r"local_\w+ pending\n", out) and "master the run has succeeded" in out
+    assert re.search(r"test_accuracy': 0\.[89]\d*} .*/model/1\n5000\n$", out)
+
+
+def test_the_reference_is_what_the_source_gives(user):
+    result = user.start(sys.executable, ROOT / "scripts/reference").result()
+    assert result.out == (ROOT / "docs/reference.md").read_text(), "run: scripts/reference > docs/reference.md"
