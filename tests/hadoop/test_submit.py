@@ -16,6 +16,7 @@ from yarn_bootstrap import api, storage
 from yarn_bootstrap.errors import UsageError
 
 
+@pytest.mark.slow
 def test_ymnist_trains_with_two_ps_on_paths_without_a_scheme(user, hadoop, hdfs_dir):
     user("data", "mnist", f"{hdfs_dir}/mnist")
     ckp_dir = f"relative-{storage.name(hdfs_dir)}"

@@ -116,6 +116,7 @@ def test_early_stopping_saves_the_best_model(user, data_dir):
         assert np.array_equal(weight.numpy(), best[f"model/{number}"])
 
 
+@pytest.mark.slow
 def test_convnet_learns_though_its_ps_is_killed_and_stock_tools_load_it(user):
     run = user.launch("run", "convnet", "--", "--train_steps=500", "--checkpoint_secs=0.5", "--export_dir=export")
     run.until("a checkpoint of some training", lambda s: s["checkpoint"] and not s["checkpoint"].endswith("-0"))

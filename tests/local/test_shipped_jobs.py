@@ -37,6 +37,7 @@ def test_alone_with_epochs_in_place_of_the_default_steps(user, tmp_path):
     assert min(losses) < losses[0] / 4
 
 
+@pytest.mark.slow
 def test_from_the_four_variables(user, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         ps, worker = (f"127.0.0.1:{each.getsockname()[1]}" for each in (first, second))
