@@ -41,7 +41,7 @@ def main() -> int:
         results = [run.result().json for run in (calm, stormy)]
         useful = [(saved(r["ckp_dir"])["seen"] > 0).sum() - early for r, early in zip(results, before, strict=True)]
     print(f"records: {useful[0]:,} with no fault, {useful[1]:,} with {results[1]['restarts']} kills")
-    return int(not verdict("useful throughput kept", useful[1] / useful[0], 0.9, at_least=True))
+    return int(not verdict("useful throughput kept", useful[1] / useful[0], 0.97, at_least=True))
 
 
 if __name__ == "__main__":

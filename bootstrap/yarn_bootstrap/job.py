@@ -173,7 +173,7 @@ def _settle_paths(task: context.TaskContext) -> None:
 
 def _publish_flags(task: context.TaskContext, cluster: dict[str, list[str]]) -> None:
     """Old code reads its place in the cluster from these."""
-    hosts = {f"{role}_hosts": ",".join(filter(None, cluster[role])) for role in (PS, WORKER)}
+    hosts = {f"{role}_hosts": ",".join(each or servers.ABSENT for each in cluster[role]) for role in (PS, WORKER)}
     place = {} if task.role == EVALUATOR else {"job_name": task.role, "task_index": str(task.index)}
     for name, text in (place | hosts).items():
         FLAGS[name].value = FLAGS[name].parser.parse(text)

@@ -56,12 +56,15 @@ class Settings:
     train_steps = _Flag[int | None]("integer", None, "The global step to reach.", lower_bound=1)
     epochs = _Flag[int | None]("integer", None, "Train on each record this many times.", lower_bound=1)
     checkpoint_secs = _Flag[float | None](
-        "float", None, "Seconds between checkpoints. By default 10, or more if slow.", lower_bound=0.1
+        "float", None, "Seconds between checkpoints. By default 10; more if slow, less after faults.", lower_bound=0.1
     )
     keep_checkpoints = _Flag("integer", 5, "How many checkpoints stay.", lower_bound=1)
     seed = _Flag("integer", 0, "Seeds the shuffling, and whatever else the job seeds with it.", lower_bound=0)
     eval_data = _Flag[str | None]("string", None, "The test data, if --data_dir has no test part.")
     skip_bad_records = _Flag("bool", False, "Count damaged records and go on, in place of failing.")
+    max_skipped_share = _Flag[float | None](
+        "float", None, "Fail if more than this share of the records is skipped.", True, lower_bound=0, upper_bound=1
+    )
     reset_data_position = _Flag("bool", False, "Resume the model, but start the data afresh.")
     update = _Flag("enum", "async", "When gradients are applied.", enum_values=["async", "sync", "local"])
     replicas_to_aggregate = _Flag[int | None](
@@ -70,7 +73,7 @@ class Settings:
     local_steps = _Flag[int | None]("integer", None, "Steps between two pushes of --update local.", lower_bound=1)
     export_dir = _Flag[str | None]("string", None, "Where a new version of the SavedModel goes.")
     early_stop = _Flag[int | None]("integer", None, "Stop after so many evaluations with no new best.", lower_bound=1)
-    best_metric = _Flag[str | None]("string", None, "What picks the best checkpoint. By default the first metric.")
+    best_metric = _Flag[str | None]("string", None, "NAME, min:NAME or max:NAME picks the best checkpoint.")
     where = _Flag[list[str] | None]("multi_string", None, "Only these partitions, as in 'day>=2026-01-01'.", True)
     columns = _Flag[list[str] | None]("list", None, "Read only these columns.", True)
     require_success = _Flag("bool", False, "Refuse a partition that has no _SUCCESS.", True)

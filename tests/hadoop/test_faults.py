@@ -1,15 +1,18 @@
 """Fault schedules on real YARN."""
 
+import json
 import os
+import re
 import signal
+import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from support.counting import CLASSIC, COUNTING, held, saved, write_data
-from support.runs import ON_NODE, alive, parent_of, until
-from support.yarn import application
+from support.runs import ON_NODE, alive, until
+from support.yarn import application, container_of, master_of
+from yarn_bootstrap import storage
 
 RECORDS, EPOCHS = 4000, 8
 
@@ -26,17 +29,6 @@ def finish(user, run):
     seen = saved(status["ckp_dir"])["seen"]
     assert seen.min() == EPOCHS and seen.sum() <= RECORDS * EPOCHS + 150 * status["restarts"]
     return status
-
-
-def container_of(run, role, index):
-    """Its process group: the task's parent is the zygote, which stays in it."""
-    return os.getpgid(parent_of(run.task(role, index)["pid"]))
-
-
-def master_of(hadoop, run):
-    groups = [group for node in ("nodemanager0", "nodemanager1") for group in hadoop.containers(node)]
-    wanted = application(hadoop, run.status()["id"])["amContainerLogs"].split("/")[-2]
-    return next(g for g in groups if f"CONTAINER_ID={wanted}".encode() in Path(f"/proc/{g}/environ").read_bytes())
 
 
 def test_a_run_survives_killed_tasks_a_lost_container_and_a_lost_master(user, hadoop, job):
@@ -63,6 +55,38 @@ def test_a_run_survives_killed_tasks_a_lost_container_and_a_lost_master(user, ha
     status = finish(user, run)
     lost = [restart["task"].partition(" on ")[0] for restart in status["restart_log"]]
     assert lost == ["worker 1", "ps 0", "worker 0", "the application master"]
+
+
+def test_from_behind_a_firewall_a_run_is_seen_scaled_and_stopped_with_a_checkpoint(user, hadoop, hdfs_dir, job):
+    """This client's certificate is another, so that the master's port is of no use to it."""
+    run = user.launch("submit", COUNTING, *ON_NODE, "--workers=1", "--", *job, "--checkpoint_secs=3600")
+    app_id = run.training()["id"]
+    gateway = {"YARN_BOOTSTRAP_HOME": f"{user.folder}/gateway", "SKEIN_CONFIG": f"{user.folder}/gateway"}
+    storage.write_bytes(f"{user.folder}/gateway/runs/{app_id}.json", json.dumps({"id": app_id}).encode())
+
+    status = user("scale", app_id, "--workers=2", env=gateway).json
+    assert (status["state"], status["wanted"]["worker"]) == ("running", 2) and "does not answer" in status["notes"][-1]
+    stopped = user("stop", app_id, env=gateway).json
+
+    assert stopped["state"] == "stopped" and saved(f"{hdfs_dir}/model")["seen"].sum() == stopped["examples"] > 0
+    assert run.result().code == 3
+    until("the staging directory to go", lambda: not storage.stat(storage.qualify(f".skein/{app_id}", True)), 30)
+
+
+@pytest.mark.slow
+def test_a_node_on_which_no_container_starts_is_named_and_costs_no_run(user, hadoop, job):
+    (python := user.folder / "python").write_text(
+        f'#!/bin/sh\n[ -e {user.folder}/broken ] && exit 1\nexec {sys.executable} "$@"\n'
+    )
+    python.chmod(0o755)
+    run = user.launch("submit", COUNTING, "--env", python, "--max-restarts=0", "--", *job)
+    app_id = run.training()["id"]
+    (user.folder / "broken").touch()
+    os.killpg(container_of(run, "worker", 1), signal.SIGTERM)
+    until("four failed starts", lambda: len(list(hadoop.root.glob(f"nodemanager*/log/{app_id}/*"))) >= 9)
+
+    notes = finish(user, run)["notes"]
+    assert re.match(r"a worker container on localhost:\d+ ended before its task could start", notes[0])
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import uuid
 import pytest
 import skein
 
-from support.clusters import own_cluster, selected
+from support.clusters import client_with, own_cluster, selected
 from support.counting import COUNTING, held, saved, write_data
 from support.runs import ON_NODE, until
 from support.yarn import application
@@ -153,6 +153,16 @@ def test_labels_gpus_tags_files_and_variables_by_keytab(user, cluster, folder):
     written = [entry.uri for entry in storage.listdir(status["ckp_dir"], recursive=True) if not entry.is_dir]
     written += map(str, cluster.root.glob(f"nodemanager*/log/{status['id']}/*/*"))
     assert len(written) > 10 and not [uri for uri in written if b"xxxxxxxxx" in storage.read_bytes(uri)]
+
+
+def test_containers_follow_a_viewfs_link_to_a_plain_address(user, cluster, folder):
+    port = hadoop_conf.load()[f"dfs.namenode.rpc-address.minicluster.{active_namenode(cluster)}"].split(":")[1]
+    link = {
+        "fs.viewfs.mounttable.all.link./data": write_data(f"{folder}/data").replace("minicluster", f"localhost:{port}")
+    }
+    flags = ["--data_dir=viewfs://all/data", "--epochs=1"]
+    status = user("submit", COUNTING, *ON_NODE, "--", *flags, env=client_with(user.folder, link)).succeeded()
+    assert status["examples"] == 1000
 
 
 def test_a_service_submits_for_a_user(user, cluster, folder):

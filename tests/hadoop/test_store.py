@@ -40,6 +40,12 @@ def test_values_come_back_by_key_and_by_prefix(backend):
     assert (store.get("a"), store.get("b/1"), store.get_prefix("b/")) == (value, None, {})
 
 
+def test_a_reply_may_be_over_4_mib(backend):
+    for number in range(5):
+        backend.store.put(f"large/{number}", "x" * 2**20)
+    assert sum(map(len, backend.store.get_prefix("large/").values())) == 5 * 2**20
+
+
 def test_racing_tasks_get_the_lowest_slots_and_an_ended_ones_slot_is_free_again(backend):
     owners = [backend.new_owner() for _ in range(8)]
     with ThreadPoolExecutor(8) as pool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import signal
 import sys
 
@@ -65,6 +66,15 @@ def test_a_python_that_the_node_lacks_is_named(user, hadoop):
     assert "/opt/no such/bin/python" in error and "localhost" in error
 
 
+@pytest.mark.slow
+def test_a_python_for_a_newer_glibc_is_named_with_the_loaders_words(user, hadoop):
+    said = "/lib64/libm.so.6: version `GLIBC_2.99' not found (required by /opt/libpython3.11.so.1.0)"
+    (python := user.folder / "python").write_text(f"#!/bin/sh\necho {shlex.quote(said)} >&2; exit 1\n")
+    python.chmod(0o755)
+    error = user("submit", "ymnist", "--env", python).failed(2)
+    assert f"built for a newer glibc than localhost has: {said} (the node has glibc 2." in error
+
+
 def test_what_is_sure_to_fail_is_refused_before_anything_is_submitted(user, hadoop, hdfs_dir):
     (user.folder / "broken.py").write_text("def f(:\n")
     storage.write_bytes(f"{hdfs_dir}/empty/_SUCCESS", b"")
@@ -75,6 +85,7 @@ def test_what_is_sure_to_fail_is_refused_before_anything_is_submitted(user, hado
     assert f"{hdfs_dir}/empty" in user("submit", "ymnist", *tagged, "--", "--data_dir", f"{hdfs_dir}/empty").failed()
     assert "--data_dir is empty" in user("submit", "ymnist", *tagged, "--", "--data_dir=").failed(2)
     assert "102400 MiB" in user("submit", "ymnist", *tagged, "--worker-memory", "100GiB").failed(2)
+    assert "has tensorflow-cpu" in user("submit", "ymnist", "--tag", tag, "--gpus=1").failed(2)
     assert "no-such-queue" in user("submit", "ymnist", *tagged, "--queue", "no-such-queue").json["error"]
 
     ours = [each for each in applications(hadoop).values() if tag in each["applicationTags"]]

@@ -89,3 +89,15 @@ def test_bad_data_stops_the_job_with_its_file_and_record_unless_skipping_is_aske
 
     status = user("run", COUNTING, "--", *flags, "--skip_bad_records").succeeded()
     assert (status["examples"], status["skipped_records"]) == (999, 1)
+
+
+def test_too_many_skipped_records_earn_a_note_or_fail_the_run_and_its_retry(user):
+    data = write_data(user.folder / "data")
+    whole = (path := user.folder / "data/part-00001").read_bytes()
+    path.write_bytes(whole[: len(whole) // 5] + bytes(len(whole) // 5) + whole[2 * (len(whole) // 5) :])
+    flags = ["--data_dir", data, "--epochs=1", "--skip_bad_records", "--ckp_dir=model"]
+
+    status = user("run", COUNTING, "--", *flags).succeeded()
+    assert status["skipped_records"] == pytest.approx(1000 - status["examples"], abs=2) and status["examples"] < 910
+    assert re.match(r"10\.\d% of the training data was skipped as bad", status["notes"][0])
+    assert "and --max_skipped_share is 0.05" in user("run", COUNTING, "--", *flags, "--max_skipped_share=0.05").failed()

@@ -117,6 +117,17 @@ def test_a_replaced_chief_that_wakes_does_no_harm(user, job):
     assert status["restarts"] == 1 and model["seen"].min() == EPOCHS
 
 
+def test_a_stop_while_the_chief_is_away_brings_it_back_to_save(user, job):
+    run = user.launch("run", COUNTING, "--", *job)
+    step = run.training()["global_step"]
+    os.kill(run.agent("worker", 0), signal.SIGTERM)
+    run.process.terminate()
+
+    status = run.result().json
+    assert status["state"] == "stopped" and not any("no checkpoint" in note for note in status["notes"])
+    assert saved(user.folder / "model")["global_step"] >= step
+
+
 def test_scaling_loses_and_repeats_nothing(user, job):
     run = user.launch("run", COUNTING, "--", *job)
     run.training()

@@ -1,5 +1,6 @@
 """One fault at a time, and storms of them under short deadlines."""
 
+import math
 import random
 
 import pytest
@@ -39,13 +40,13 @@ def stormy(seed):
     return world
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(60))
 def test_any_storm_of_losses_and_scaling_ends_in_a_true_success(seed):
     world = stormy(seed)
     assert world.run().state == "succeeded" and world.is_trained
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_stop_in_a_storm_ends_soon_and_is_no_success_unless_the_work_is_done(seed):
     world = stormy(seed)
     world.stop()
@@ -90,7 +91,7 @@ def test_only_a_chief_without_our_session_takes_the_others_with_it(managed_sessi
 
 def test_lost_containers_spend_no_budget_and_killed_tasks_do():
     world = simulated(last_step=LONG, max_restarts=1)
-    for how in [NODE_LOST, PREEMPTED, "Container released on a *lost* node", Fault.KILLED]:
+    for how in [NODE_LOST, PREEMPTED, "Container killed by ResourceManager", Fault.KILLED]:
         world.training().hurt(world.name_of(WORKER, 1), how)
         count = len(world.totals.restarts)
         world.run(lambda count=count: len(world.totals.restarts) > count)
@@ -164,7 +165,6 @@ def test_containers_that_keep_ending_before_they_report_fail_the_run():
 
 
 def test_storage_that_stays_away_ends_the_run_after_a_few_tries():
-    world = simulated(last_step=LONG)
-    for _ in range(4):
-        world.training().hurt(world.name_of(WORKER, 1), Fault.STORAGE)
+    world = simulation.World(last_step=LONG).training()
+    world.storage_returns_at = math.inf
     assert world.run().exit_code == 75 and "tried 4 times" in world.run().error

@@ -2,8 +2,11 @@
 
 import contextlib
 import fcntl
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +40,19 @@ def shared_cluster(root):
     with root.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # for as long as a start takes, which has its own deadline
         return MiniCluster(root) if (root / "conf").exists() else MiniCluster.launch(root, Options(settings=SETTINGS))
+
+
+def client_with(folder, settings):
+    """The variables of a client that has the selected cluster's settings, and these, which its nodes lack."""
+    core = shutil.copytree(os.environ["HADOOP_CONF_DIR"], folder / "client-conf") / "core-site.xml"
+    rows = "".join(f'<property name="{key}" value="{value}"/>' for key, value in settings.items())
+    core.write_text(core.read_text().replace("</configuration>", f"{rows}</configuration>"))
+    (core.parents[1] / "client-bin").mkdir()
+    (yarn := folder / "client-bin/yarn").write_text(
+        Path(shutil.which("yarn")).read_text().replace(os.environ["HADOOP_CONF_DIR"], str(core.parent))
+    )
+    yarn.chmod(0o755)
+    return {"HADOOP_CONF_DIR": str(core.parent), "PATH": f"{yarn.parent}:{os.environ['PATH']}"}
 
 
 @contextlib.contextmanager

@@ -5,17 +5,18 @@ import itertools
 import math
 import random
 
-from support.simulated_tasks import Broken, Model, Task
+from support.simulated_tasks import Model, Task
 from yarn_bootstrap.agent.loop import Agent
+from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.protocol.config import RunConfig, RunInfo
-from yarn_bootstrap.protocol.messages import SCALE_KEY, STOP_KEY, Container, Fault, Heartbeat, Phase
-from yarn_bootstrap.protocol.store import MemoryStore, claim_slot
+from yarn_bootstrap.protocol.messages import SCALE_KEY, STOP_KEY, UNASSIGNED, Container, Fault, Heartbeat, Phase
+from yarn_bootstrap.protocol.store import MemoryStore
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.loop import Supervisor
 
 TICK = 0.5
 PREEMPTED, CRASHED = "Container preempted by scheduler", "Container failed during execution"
-NODE_LOST = "node lost"  # of which YARN says nothing for a long time
+NODE_LOST, NODE_EXPIRY_SECONDS = "Container released on a *lost* node", 600
 
 
 class Yarn:
@@ -35,18 +36,24 @@ class Yarn:
 
     def remove(self, name, message="Killed by user request"):
         self.containers[name] = dataclasses.replace(self.containers[name], state="ended", message=message)
-        self.world.store.release(name)
-        for table in (self.agents, self._due, self._ends):
-            table.pop(name, None)
+        if not self.world.is_cut_off(self.containers[name].host):  # or else it lives on, and must be fenced off
+            self._end_processes(name)
+        self._due.pop(name, None)
+        self._ends.pop(name, None)
+
+    def _end_processes(self, name):
+        if agent := self.agents.pop(name, None):
+            agent.task.has_container = False
 
     def running(self):
         return [name for name, container in self.containers.items() if container.state == "running"]
 
     def end(self, name, message):
         """Its processes are gone at once."""
-        self.agents.pop(name, None)
-        if message != NODE_LOST:
-            self._ends.setdefault(name, (self.world.now + self.world.rng.uniform(0, 5), message))
+        self._end_processes(name)
+        if self.containers[name].state != "ended":
+            delay = NODE_EXPIRY_SECONDS if message == NODE_LOST else self.world.rng.uniform(0, 5)
+            self._ends.setdefault(name, (self.world.now + delay, message))
 
     def tick(self):
         world = self.world
@@ -54,19 +61,31 @@ class Yarn:
             if world.now >= due:
                 self.remove(name, message)
         room = world.capacity - len(self.running())
-        for name in [name for name, due in self._due.items() if world.now >= due][: max(0, room)]:
+        due = [name for name, at in self._due.items() if world.now >= at and not world.withholds(self.containers[name])]
+        for name in due[: max(0, room)]:
             del self._due[name]
             host = world.host_for(name)
             self.containers[name] = container = dataclasses.replace(self.containers[name], state="running", host=host)
             if world.cannot_start(container):
                 self.end(name, CRASHED)
                 continue
-            index = claim_slot(world.store, container.role, name)
             identity, task = (
-                Heartbeat(role=container.role, index=index, host=host),
-                Task(world, container.role, index, host),
+                Heartbeat(role=container.role, index=UNASSIGNED, host=host),
+                Task(world, container.role, host),
             )
-            self.agents[name] = Agent(world.store, name, identity, task, 3 * world.config.heartbeat_timeout)
+            self.agents[name] = Agent(StoreFrom(world, host), name, identity, task, 3 * world.config.heartbeat_timeout)
+
+
+class StoreFrom:
+    """The store, as one host sees it."""
+
+    def __init__(self, world, host):
+        self._world, self._host, self._store = world, host, world.store
+
+    def __getattr__(self, method):
+        if self._world.is_cut_off(self._host):
+            raise rpc.Unreachable("the application master does not answer")
+        return getattr(self._store, method)
 
 
 class Recorder:
@@ -100,11 +119,16 @@ class World:
         self.host_for, self.cannot_start = (lambda name: f"node-of-{name}"), (lambda container: False)
         self.now, self.ports, self.servers = 1.0, itertools.count(1), {}
         self.checkpoint, self.record, self.evaluated, self.storage_returns_at = Model(), None, "", -math.inf
-        self.requests = {}
+        self.requests, self.network_returns_at, self.early_stop = {}, -math.inf, False
+        self.cut_off_until, self.step_on_ps, self.yarn = {}, 0, None
+        self.import_trouble = lambda task: None  # or a Fault, or HANGS
+        self.withholds = lambda container: False
         self.start_master()
 
     def start_master(self):
         """A new attempt has an empty store and no containers."""
+        for name in list(self.yarn.agents) if self.yarn else ():
+            self.yarn.end(name, NODE_LOST)
         self.store, coordinator, self.yarn = MemoryStore(), Coordinator(), Yarn(self)
         self.methods, info = coordinator.methods("run"), RunInfo("run", self.config, "checkpoints", True, "")
         parts = (self.store, self.yarn, coordinator, {}, Recorder(self), lambda: self.now)
@@ -124,6 +148,9 @@ class World:
         self.supervisor.tick(self.now, lambda status: None)
         slots = [member.slot for member in self.members]
         assert len(slots) == len(set(slots)), "a slot has two holders"
+        wanted, tasks = self.members.live(), [agent.task for agent in self.yarn.agents.values()]
+        slots = [(task.role, task.index) for task in tasks if task.state.incarnation in wanted]
+        assert len(slots) == len(set(slots)), "two tasks that may call the coordinator have one slot"
 
     def run(self, until=lambda: False, seconds=5000):
         """Returns the outcome, or None if `until` came first."""
@@ -170,10 +197,10 @@ class World:
         elif name in self.yarn.agents:
             self.task(name).fail(how, f"{how} in {name}")
 
-    def is_serving(self, server):
-        is_there = any(agent.task is server.task for agent in self.yarn.agents.values())
-        return is_there and server.task.state is server.state and server.state.phase == Phase.RUNNING
+    def is_cut_off(self, host):
+        return self.now < self.cut_off_until.get(host, 0)
 
-    def use_storage(self):
-        if self.now < self.storage_returns_at:
-            raise Broken(Fault.STORAGE, "HDFS was unavailable")
+    def can_reach(self, host, server):
+        is_linked = self.now >= self.network_returns_at and not any(map(self.is_cut_off, (host, server.task.host)))
+        is_alive = server.task.has_container and server.task.state is server.state
+        return is_linked and is_alive and server.state.phase == Phase.RUNNING

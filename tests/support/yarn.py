@@ -1,12 +1,14 @@
-"""What the ResourceManager itself says."""
+"""What YARN itself says of an application, and where its containers are."""
 
 import contextlib
 import json
+import os
 import urllib.request
+from pathlib import Path
 
 import skein
 
-from support.runs import until
+from support.runs import parent_of, until
 from yarn_bootstrap.client.yarn.driver import shared
 from yarn_bootstrap.protocol.skein_app import Application
 
@@ -28,6 +30,17 @@ def applications(cluster):
 def finished(cluster, app_id, seconds=400):
     until(f"{app_id} to end", lambda: application(cluster, app_id)["finalStatus"] != "UNDEFINED", seconds, every=1)
     return application(cluster, app_id)
+
+
+def container_of(run, role, index):
+    """Its process group: the task's parent is the zygote, which stays in it."""
+    return os.getpgid(parent_of(run.task(role, index)["pid"]))
+
+
+def master_of(hadoop, run):
+    groups = [group for node in hadoop.running() if "nodemanager" in node for group in hadoop.containers(node)]
+    wanted = application(hadoop, run.status()["id"])["amContainerLogs"].split("/")[-2]
+    return next(g for g in groups if f"CONTAINER_ID={wanted}".encode() in Path(f"/proc/{g}/environ").read_bytes())
 
 
 @contextlib.contextmanager

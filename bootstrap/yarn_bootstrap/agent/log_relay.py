@@ -7,7 +7,7 @@ from pathlib import Path
 from yarn_bootstrap.agent.loop import Task
 from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.protocol.coordinator import Log
-from yarn_bootstrap.protocol.messages import DesiredState, Phase, TaskState
+from yarn_bootstrap.protocol.messages import UNASSIGNED, DesiredState, Phase, TaskState
 
 BACKLOG_BYTES = 4 << 20  # at one look. Of more than this, the middle is left out
 
@@ -39,8 +39,9 @@ class Output:
 class Relayed:
     """A task whose output goes out before each heartbeat, so that a run never ends ahead of its log."""
 
-    def __init__(self, task: Task, output: Output, log: Log, slot: tuple[str, int, str]) -> None:
-        self._task, self._output, self._log, self._slot = task, output, log, slot
+    def __init__(self, task: Task, output: Output, log: Log, role: str, container: str) -> None:
+        self._task, self._output, self._log = task, output, log
+        self._role, self._index, self._container = role, UNASSIGNED, container
         self._unsent: list[str] = []
         self._is_failing = False
 
@@ -49,10 +50,13 @@ class Relayed:
         return self._task.state
 
     def reconcile(self, desired: DesiredState) -> None:
+        self._index = desired.index
         self._task.reconcile(desired)
 
     def listen(self, seconds: float) -> None:
         self._task.listen(seconds)
+        if self._index == UNASSIGNED:
+            return
         self._send()  # what an earlier call could not
         if not self._unsent:
             self._unsent = self._output.new_lines(partial=self.state.phase in (Phase.DONE, Phase.LEFT, Phase.FAILED))
@@ -61,7 +65,7 @@ class Relayed:
     def _send(self) -> None:
         try:
             if self._unsent:
-                self._log.log(*self._slot, self._output.position, self._unsent)
+                self._log.log(self._role, self._index, self._container, self._output.position, self._unsent)
             self._unsent, self._is_failing = [], False
         except rpc.Unreachable as error:
             if not self._is_failing:

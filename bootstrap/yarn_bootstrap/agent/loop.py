@@ -41,7 +41,7 @@ def await_run_info(store: Store) -> RunInfo:
 class Agent:
     store: Store
     container: str
-    identity: Heartbeat  # its slot and its host
+    identity: Heartbeat  # its role, its host, and its index unless the supervisor is to choose that
     task: Task
     retry_seconds: float  # for which the store may be out of reach
     _answered_at: float | None = None
@@ -62,7 +62,8 @@ class Agent:
         try:
             if leaving or state.phase != self._sent_phase or now - self._sent_at >= HEARTBEAT_SECONDS:
                 self.identity.sequence += 1
-                self.store.put(messages.HEARTBEAT_PREFIX + self.container, vars(self.identity) | vars(state))
+                heartbeat = Heartbeat(**vars(self.identity) | vars(state))
+                self.store.put(messages.HEARTBEAT_PREFIX + self.container, messages.without_defaults(heartbeat))
                 self._sent_at, self._sent_phase = now, state.phase
             desired = DesiredState(**self.store.get(messages.DESIRED_PREFIX + self.container) or {})
         except rpc.Unreachable as error:
@@ -73,5 +74,7 @@ class Agent:
         self._answered_at = now
         if leaving or desired.exit_code is not None:
             return desired
+        if desired.index != messages.UNASSIGNED:
+            self.identity.index = desired.index
         self.task.reconcile(desired)
         return None

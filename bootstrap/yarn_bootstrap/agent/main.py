@@ -13,8 +13,8 @@ from yarn_bootstrap.agent.zygote import Zygote
 from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.protocol.addresses import LOCAL_HOST
 from yarn_bootstrap.protocol.coordinator import Log
-from yarn_bootstrap.protocol.messages import Heartbeat
-from yarn_bootstrap.protocol.store import Store, claim_slot, connect_store
+from yarn_bootstrap.protocol.messages import UNASSIGNED, Heartbeat
+from yarn_bootstrap.protocol.store import Store, connect_store
 
 LOG_SECONDS = 3
 
@@ -24,6 +24,7 @@ def on_yarn() -> int:
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", cores)
         os.environ.setdefault("OMP_NUM_THREADS", cores)
         os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(max(4, int(cores))))  # some of these wait, for input
+    os.environ.setdefault("KERAS_HOME", str(Path(".keras").absolute()))  # or all users of a node share one in /tmp
     zygote = Zygote(Path())  # first, since all else is quick beside its import
     try:
         from yarn_bootstrap.protocol import skein_app
@@ -54,21 +55,19 @@ def serve(
     output: Output | None = None,
 ) -> int:
     """Hold a slot until dismissed. `zygote` returns the path of the socket at which tasks are forked."""
-    index = claim_slot(store, role, container)
     run_info = loop.await_run_info(store)
-    request = {"run_info": run_info.to_json(), "secret": secret, "slot": [role, index, host]}
+    request = {"run_info": run_info.to_json(), "secret": secret, "role": role, "host": host}
     task = ForkedTask(zygote, request, scratch, run_info)
     try:
         watched: loop.Task = task
         if output:
             log = rpc.Client(run_info.coordinator, "the run's supervisor", secret)
-            watched = Relayed(
-                task, output, rpc.stub(Log, functools.partial(log.call, seconds=LOG_SECONDS)), (role, index, container)
-            )
-        identity = Heartbeat(role=role, index=index, host=host)
+            stub = rpc.stub(Log, functools.partial(log.call, seconds=LOG_SECONDS))
+            watched = Relayed(task, output, stub, role, container)
+        identity = Heartbeat(role=role, index=UNASSIGNED, host=host)
         desired = loop.Agent(store, container, identity, watched, 3 * run_info.config.heartbeat_timeout).serve()
     finally:
         task.end()
     if run_info.on_cluster:
-        print(f"{role} {index} leaves: {desired.reason}", file=sys.stderr)
+        print(f"{role} {identity.index} leaves: {desired.reason}", file=sys.stderr)
     return desired.exit_code or 0

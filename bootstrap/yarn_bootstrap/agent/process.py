@@ -64,7 +64,7 @@ class ForkedTask:
             self.end()
             self.state = TaskState()
             if desired.incarnation:
-                self._start(desired.incarnation)
+                self._start(desired.incarnation, desired.index)
         if desired != self._desired and self._sockets:
             if desired.dump_stacks and not self._desired.dump_stacks:
                 self._dump_stacks()
@@ -74,13 +74,13 @@ class ForkedTask:
                 return  # it has just ended, and the zygote is about to say how
         self._desired = desired
 
-    def _start(self, incarnation: int) -> None:
+    def _start(self, incarnation: int, index: int) -> None:
         self._dump.truncate(0)
         self._parent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._parent.connect(self._zygote())
         self._ipc, far_end = ipc.socket_pair()
         with far_end:
-            request = json.dumps(self._request | {"incarnation": incarnation}).encode()
+            request = json.dumps(self._request | {"incarnation": incarnation, "index": index}).encode()
             socket.send_fds(self._parent, [request], [far_end.fileno(), self._dump.fileno(), 1, 2])
         self._sockets = [self._ipc, self._parent]
         self._told = self.state = TaskState(incarnation, Phase.STARTING)

@@ -93,6 +93,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, code = "interrupted", INTERRUPTED_EXIT_CODE
     except BootstrapError as error:
         message, code = str(error), error.exit_code
+    except ImportError as error:  # a wheel for another system, above all
+        message, code = f"{sys.executable} cannot load {error.name or 'a library'}: {error}", UsageError.exit_code
     except OSError as error:
         message, code = str(error), BootstrapError.exit_code
     print(f"error: {message}", file=sys.stderr)

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 
 from yarn_bootstrap.errors import INTERRUPTED_EXIT_CODE
 from yarn_bootstrap.protocol.status import Status
+from yarn_bootstrap.storage import documents
 
 
 def emit(args: argparse.Namespace, result: Mapping[str, object], text: str) -> None:
     """Print a command's result. Call it once."""
-    print(json.dumps(result) if args.settings.json else text, flush=True)
+    print(json.dumps(documents.strict(result)) if args.settings.json else text, flush=True)
 
 
 def conclude(args: argparse.Namespace, status: Status, text: str, interrupted: bool = False) -> int:

@@ -4,12 +4,11 @@ import argparse
 import logging
 import os
 import sys
-import tempfile
 import time
 import webbrowser
 from pathlib import Path
 
-from yarn_bootstrap import storage
+from yarn_bootstrap import scratch, storage
 from yarn_bootstrap.cli import flags
 from yarn_bootstrap.cli.output import emit
 from yarn_bootstrap.client import lookup
@@ -35,11 +34,11 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--port is at most 65535, not {args.port}")
     ckp_dir = _checkpoints_of(args.run)
     logdir = storage.qualify(args.logdir, on_cluster=False) if args.logdir else ckp_dir
-    scratch = Path.cwd() if "CONTAINER_ID" in os.environ else None  # which YARN removes, however we end
-    with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-", dir=scratch, ignore_cleanup_errors=True) as copy:
-        mirror = tensorboard.Mirror(ckp_dir, logdir, Path(copy))
+    parent = Path.cwd() if "CONTAINER_ID" in os.environ else None  # which YARN removes, however we end
+    with scratch.folder(parent) as copy:
+        mirror = tensorboard.Mirror(ckp_dir, logdir, copy)
         mirror.refresh()
-        url = tensorboard.serve(Path(copy), args.port)
+        url = tensorboard.serve(copy, args.port)
         emit(args, {"url": url, "logdir": logdir}, f"TensorBoard for {logdir} is at {url}")
         if sys.stdout.isatty() and os.environ.get("DISPLAY"):  # with none, it would be a browser in this terminal
             webbrowser.open(url)

@@ -1,6 +1,7 @@
 """Asks how a run is, and leaves requests for it."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from yarn_bootstrap.client import registry
 from yarn_bootstrap.errors import ClusterError, UsageError
@@ -8,6 +9,8 @@ from yarn_bootstrap.protocol import messages, rpc
 from yarn_bootstrap.protocol.status import LIVE_STATES, Status, blank
 from yarn_bootstrap.protocol.store import Store, connect_store
 from yarn_bootstrap.rundir import record
+
+T = TypeVar("T")
 
 
 class Connection:
@@ -34,13 +37,12 @@ class Connection:
 
     def request(self, key: str, value: Any) -> bool:
         """Leave a request for the supervisor. False if there is none to take it just now."""
-        try:
-            store = self._store()
-            if store:
-                store.put(key, value)
-        except rpc.Unreachable:
-            return False
-        return store is not None
+
+        def put(store: Store) -> bool:
+            store.put(key, value)
+            return True
+
+        return bool(self._ask_store(put))
 
     def ask_to_stop(self, why: str = "") -> None:
         """Call it until the run is over: a new application master has forgotten earlier requests."""
@@ -56,18 +58,20 @@ class Connection:
     def _connect(self, address: str) -> Store:
         return connect_store(address)
 
-    def _store(self) -> Store | None:
-        if (address := self.entry.address) and (not self._connected or self._connected[0] != address):
-            self._connected = address, self._connect(address)
-        return self._connected[1] if address and self._connected else None
+    def _ask_store(self, ask: Callable[[Store], T]) -> T | None:
+        """None if it does not answer."""
+        if not (address := self.entry.address):
+            return None
+        if not (connected := self._connected) or connected[0] != address:
+            connected = self._connected = address, self._connect(address)
+        try:
+            return ask(connected[1])
+        except rpc.Unreachable:
+            return None
 
     def _live(self) -> Status | None:
         """None if the store is gone, or if another run's has its address now."""
-        try:
-            store = self._store()
-            found = store and (store.get(messages.STATUS_KEY) or self._last)
-        except rpc.Unreachable:
-            return None
+        found = self._ask_store(lambda store: store.get(messages.STATUS_KEY) or self._last)
         return blank(None, **found) if found and found["id"] == self.entry.id else None  # of any release
 
     def _recorded(self) -> Status | None:

@@ -7,14 +7,13 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from yarn_bootstrap import storage
+from yarn_bootstrap import scratch, storage
 from yarn_bootstrap.agent.log_relay import Output
 from yarn_bootstrap.agent.zygote import Zygote
 from yarn_bootstrap.client import registry
@@ -32,7 +31,6 @@ from yarn_bootstrap.protocol.messages import STOP_KEY, Container, new_local_id
 from yarn_bootstrap.protocol.status import Status
 from yarn_bootstrap.protocol.store import MemoryStore
 from yarn_bootstrap.rundir import record
-from yarn_bootstrap.storage import documents
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.dashboards import Dashboards
 from yarn_bootstrap.supervisor.loop import Supervisor
@@ -96,8 +94,8 @@ def show_help(config: RunConfig) -> NoReturn:
     os.execv(sys.executable, [sys.executable, *job, "--help"])
 
 
-def _search_path(config: RunConfig, scratch: Path) -> list[str]:
-    return [*local_paths(config.code, scratch), *([] if config.is_file else [str(Path.cwd())])]
+def _search_path(config: RunConfig, temporary: Path) -> list[str]:
+    return [*local_paths(config.code, temporary), *([] if config.is_file else [str(Path.cwd())])]
 
 
 def check(config: RunConfig) -> None:
@@ -105,8 +103,8 @@ def check(config: RunConfig) -> None:
     require_tensorflow()
     if config.tensorboard:
         tensorboard.require()
-    with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-") as scratch:
-        check_job(config.entry_point, _search_path(config, Path(scratch)))
+    with scratch.folder() as temporary:
+        check_job(config.entry_point, _search_path(config, temporary))
     job_args.path_flag(config.job_args, "ckp_dir", on_cluster=False)
     check_data(*job_args.data_flags(config.job_args, on_cluster=False))
 
@@ -136,7 +134,7 @@ def start(config: RunConfig) -> registry.Entry:
 def supervise(config: RunConfig, run_id: str, interrupts: Interrupts) -> Status:
     """Block until the run is over. One interrupt stops it with a checkpoint, and a second at once."""
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="yarn-bootstrap-")))  # ours alone to open
+        folder = stack.enter_context(scratch.folder())
         entry = registry.Entry(run_id, config.title, f"unix:{folder}/supervisor")
         entry.logs.mkdir(mode=0o700, parents=True, exist_ok=True)
         import_log = stack.enter_context((entry.logs / "tensorflow-import.log").open("ab"))
@@ -180,7 +178,7 @@ def supervise(config: RunConfig, run_id: str, interrupts: Interrupts) -> Status:
                 supervisor.abort()
 
         status = supervisor.run(watch, lambda: relay(supervisor.status(), over=True))
-        documents.write(str(entry.last_status), record.VERSION, status)
+        record.write(str(entry.last_status), status)
         entry.update(ckp_dir=status["ckp_dir"], state=status["state"])
         display.show(status)
         return status

@@ -1,26 +1,21 @@
 """Finds what a run's tasks have printed."""
 
 import logging
-import re
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from yarn_bootstrap import storage
+from yarn_bootstrap.client import yarn_logs
 from yarn_bootstrap.client.connection import Connection
-from yarn_bootstrap.errors import ClusterError
 from yarn_bootstrap.protocol.commands import LogChoice
 from yarn_bootstrap.protocol.messages import MASTER
 from yarn_bootstrap.protocol.status import LIVE_STATES
 from yarn_bootstrap.rundir import logs, record
 from yarn_bootstrap.rundir.logs import Line
-from yarn_bootstrap.waiting import run_program
 
 POLL_SECONDS = 1
-YARN_SECONDS = 300
-_CONTAINER = re.compile(r"(ps|worker|evaluator)(\.[\w.]+?)?(?:_(\d+))?\.log")
 
 
 def lines(run: Connection, choice: LogChoice) -> Iterator[dict[str, Any]]:
@@ -42,28 +37,11 @@ def _all_lines(run: Connection, follow: bool) -> Iterator[Line]:
         time.sleep(POLL_SECONDS)
     if not follower and status["state"] not in LIVE_STATES:
         logging.warning("%s left no log of its own, so tasks are numbered by their containers", run.entry.id)
-        yield from _from_yarn(run.entry.id) if run.entry.on_yarn else _from_this_machine(run.entry.logs)
+        yield from yarn_logs.lines(run.entry.id) if run.entry.on_yarn else _from_this_machine(run.entry.logs)
 
 
 def _from_this_machine(folder: Path) -> Iterator[Line]:
     for path in sorted(folder.glob("*.log")):
-        if match := _CONTAINER.fullmatch(path.name):
+        if match := yarn_logs.CONTAINER_LOG.fullmatch(path.name):
             for text in path.read_text(errors="replace").splitlines():
                 yield Line(path.stat().st_mtime, match[1], int(match[3]), path.stem, text)
-
-
-def _from_yarn(run_id: str) -> Iterator[Line]:
-    """For a run that ended before its supervisor began."""
-    command = ["yarn", "logs", "-applicationId", run_id]
-    if not shutil.which("yarn"):
-        raise ClusterError(f"only YARN has the logs of {run_id}. On a machine with Hadoop: {' '.join(command)}")
-    done = run_program(command, YARN_SECONDS)
-    files = re.findall(r"^LogType:(\S+\.log)\n.*?^Log ?Contents:\n(.*?)^End of LogType:\1", done.stdout, re.M | re.S)
-    if not files:
-        said = (done.stderr + done.stdout).strip().splitlines()[-1:] or ["nothing"]
-        raise ClusterError(f"YARN has no logs of {run_id}, or not yet. It says: {said[0]}")
-    counts: dict[str, int] = {}
-    for name, content in files:
-        role = match[1] if (match := _CONTAINER.fullmatch(name)) else MASTER
-        index = counts[role] = 0 if role == MASTER else counts.get(role, -1) + 1
-        yield from (Line(0, role, index, name, text) for text in content.strip().splitlines())

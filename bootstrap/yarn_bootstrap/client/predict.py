@@ -15,6 +15,8 @@ from yarn_bootstrap.protocol.commands import Scoring
 from yarn_bootstrap.protocol.config import Placement
 from yarn_bootstrap.protocol.settings import flag_of
 from yarn_bootstrap.protocol.status import LIVE_STATES
+from yarn_bootstrap.rundir import record
+from yarn_bootstrap.storage import staging
 from yarn_bootstrap.storage.uris import split_list
 
 
@@ -24,6 +26,8 @@ def prepare(model: str, data: str, dest: str, given: Scoring) -> tuple[Scoring, 
         raise UsageError(f"{flag_of(name)} needs --yarn")
     if not all(map(str.strip, (model, data, dest))):
         raise UsageError("MODEL, DATA or DEST is empty. Is a variable in the command unset?")
+    if given.max_skipped_share is not None and not given.skip_bad:
+        raise UsageError("--max-skipped-share needs --skip-bad")
     paths = split_list(data)
     if paths[1:] and "://" not in paths[-1] and storage.stat(storage.qualify(data, given.yarn)):
         paths = [data]  # a name with a comma in it
@@ -36,12 +40,14 @@ def prepare(model: str, data: str, dest: str, given: Scoring) -> tuple[Scoring, 
         keep=list(dict.fromkeys(given.keep)),
         options=read_options(given),
         where=list(given.where),
+        max_skipped_share=given.max_skipped_share,
         **{
             n: getattr(given, n)
             for n in ("workers", "signature", "batch_size", "skip_bad", "overwrite", "require_success")
         },
     )
     config.files()
+    staging.sweep(storage.parent(config.dest), record.is_over)
     destination.refuse_to_replace(config)
     record_dir = None if given.yarn else registry.home() / "predictions" / uuid.uuid4().hex
     args = {"order": config.to_json(), "ckp_dir": record_dir}
@@ -54,7 +60,7 @@ def score(run: Scoring, config: PredictConfig) -> tuple[Any, bool]:
     result = {**status, "model": config.model, "dest": config.dest, "records": None}
     if status["state"] not in LIVE_STATES:
         try:
-            destination.Destination(config, status["id"]).tidy()
+            destination.Destination(config, status["id"]).stage.remove()
         except OSError as error:
             logging.warning("an unfinished folder is left behind: %s", error)
     if status["state"] == "succeeded":

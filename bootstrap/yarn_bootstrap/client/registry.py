@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
+import logging
 import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from yarn_bootstrap import storage
+
+_TYPES = {"ckp_dir": str | None, "started": int | float}  # any other key has that of its default
 
 
 @dataclass
@@ -56,12 +59,24 @@ def home() -> Path:
 
 
 def read(file: Path) -> Entry:
-    return Entry(**json.loads(file.read_text()))
+    """Keys that a later release has added are passed over. Raises ValueError if it is no entry."""
+    found, blank = json.loads(file.read_text()), vars(Entry(""))
+    known = {key: found[key] for key in blank if key in found} if isinstance(found, dict) else {}
+    wrong = [key for key, value in known.items() if not isinstance(value, _TYPES.get(key, type(blank[key])))]
+    if wrong or not known.get("id"):
+        raise ValueError(f"it has no proper {wrong[0] if wrong else 'id'}")
+    return Entry(**known)
 
 
 def entries() -> list[Entry]:
     """Newest first."""
-    return sorted(map(read, (home() / "runs").glob("[!.]*.json")), key=lambda entry: -entry.started)
+    found = []
+    for file in (home() / "runs").glob("[!.]*.json"):
+        try:
+            found.append(read(file))
+        except (OSError, ValueError) as error:
+            logging.warning("%s is passed over, since it describes no run: %s", file, error)
+    return sorted(found, key=lambda entry: -entry.started)
 
 
 def entry_of(run_id: str, name: str = "", ckp_dir: str | None = None) -> Entry:

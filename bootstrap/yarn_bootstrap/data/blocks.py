@@ -117,11 +117,16 @@ class Block:
 
 @dataclass(frozen=True)
 class Damage:
-    """Records that cannot be read. A stretch that hides how many it held counts as one."""
+    """Records that cannot be read. Among a split's `rows`, a stretch that hides how many it held is one."""
 
     place: Place
     cause: str
     rows: int = 1
+    estimate: int = 0  # of how many such a stretch held
+
+    @property
+    def records(self) -> int:
+        return max(self.rows, self.estimate)
 
 
 def object_array(items: list) -> np.ndarray:

@@ -2,8 +2,15 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+
+class Signature(NamedTuple):
+    """A checksum of a few stretches of a file's listed bytes, each `width` long. With a width of 0 there is none."""
+
+    width: int = 0
+    checksum: int = 0
 
 
 @dataclass(frozen=True)
@@ -12,6 +19,8 @@ class DataFile:
     size: int
     partition: tuple[tuple[str, str | None], ...] = ()  # (column, value), outermost folder first
     labels: "DataFile | None" = None  # for a file of IDX images, the file of their labels
+    mtime: float = field(default=0.0, compare=False)
+    signature: Signature | None = field(default=None, compare=False)  # with one, reading checks for changes
 
 
 def sizes_of(files: Iterable[DataFile]) -> dict[str, int]:

@@ -47,7 +47,7 @@ class Reader:
         columns: Sequence[str] | None = None,
     ) -> None:
         self.plan = plan
-        self._skip_bad, self._options = skip_bad, options or ReadOptions()
+        self.skip_bad, self._options = skip_bad, options or ReadOptions()
         self._warnings = itertools.count()
         partitions = partition_features(plan.files)
         if features is None:
@@ -64,7 +64,7 @@ class Reader:
         self.features = dict(features)
         self.partition_columns = [name for name in features if name in partitions]
         self._wanted = wanted
-        self._scanner = Scanner(self._options, self._stored(wanted))
+        self._scanner = Scanner(self._options, self._stored(wanted), plan.files if skip_bad else ())
 
     def read(self, split: int, start: int = 0) -> Iterator[Chunk]:
         """The records of a split after its first `start`, always in the same order."""
@@ -77,7 +77,7 @@ class Reader:
                     continue
                 if isinstance(block, Damage):
                     self._reject(file, block)
-                    yield Chunk(self._no_rows(), 0, end, block.rows - passed)
+                    yield Chunk(self._no_rows(), 0, end, block.records - passed)
                 else:
                     yield self._chunk(file, block, passed, end)
 
@@ -112,7 +112,7 @@ class Reader:
         return {name: fit(name, feature, Cells.missing(0), {}) for name, feature in self.features.items()}
 
     def _reject(self, file: DataFile, damage: Damage) -> None:
-        if not self._skip_bad:
+        if not self.skip_bad:
             raise DataError(describe(file, damage) + self._what_it_has(file, damage))
         if (count := next(self._warnings)) < MAX_WARNINGS:
             last = " Further skips are only counted." if count == MAX_WARNINGS - 1 else ""

@@ -7,13 +7,14 @@ import functools
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from yarn_bootstrap.data import changes
 from yarn_bootstrap.data.blocks import Unreadable
-from yarn_bootstrap.data.files import DataFile, Split, even_splits
+from yarn_bootstrap.data.files import DataFile, Signature, Split, even_splits
 from yarn_bootstrap.data.formats.source import Source
 from yarn_bootstrap.data.formats.table import identify
 from yarn_bootstrap.errors import DataError
@@ -40,10 +41,10 @@ class Plan:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes when the files' names or sizes change, or the splits do."""
-        return hashlib.sha256(self._json()).hexdigest()[:32]
+        return hashlib.sha256(self._json(_fields_of)).hexdigest()[:32]
 
     def to_bytes(self) -> bytes:
-        return zlib.compress(self._json())
+        return zlib.compress(self._json(_signed_fields_of))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Plan":
@@ -55,24 +56,31 @@ class Plan:
         except (zlib.error, TypeError, ValueError) as error:
             raise DataError(f"cannot read the stored list of splits: {error}") from error
 
-    def _json(self) -> bytes:
-        return json.dumps([VERSION, list(map(_fields_of, self.files)), self.splits], separators=(",", ":")).encode()
+    def _json(self, fields_of: Callable[[DataFile], list[Any]]) -> bytes:
+        return json.dumps([VERSION, list(map(fields_of, self.files)), self.splits], separators=(",", ":")).encode()
 
 
 def _fields_of(file: DataFile) -> list[Any]:
     return [file.uri, file.size, file.partition, file.labels and _fields_of(file.labels)]
 
 
+def _signed_fields_of(file: DataFile) -> list[Any]:
+    return [*_fields_of(file)[:3], file.labels and _signed_fields_of(file.labels), file.mtime, file.signature]
+
+
 def _file_from(fields: list[Any]) -> DataFile:
-    uri, size, partition, labels = fields
-    return DataFile(uri, size, tuple(map(tuple, partition)), labels and _file_from(labels))
+    uri, size, partition, labels, *rest = fields
+    mtime, signature = rest or (0.0, None)
+    folders = tuple(map(tuple, partition))
+    return DataFile(uri, size, folders, labels and _file_from(labels), mtime, signature and Signature(*signature))
 
 
 def make_plan(files: Iterable[DataFile]) -> Plan:
-    """Cut files into splits. The same files always give the same plan. Only files worth cutting are opened."""
+    """Cut files into splits. The same files always give the same plan. Only so many of them are opened."""
     files = tuple(files)
     target = min(max(sum(file.size for file in files) // WANTED_SPLITS, MIN_SPLIT_BYTES), MAX_SPLIT_BYTES)
     large = [index for index, file in enumerate(files) if file.size >= 2 * target]
+    files = tuple(changes.signed(files, large if len(large) <= MAX_OPENED_FILES else ()))
     is_walked = sum(files[index].size for index in large) <= MAX_WALKED_BYTES
     searched = None if is_walked else max(target, MIN_SEARCHED_SPLIT_BYTES)
     if len(large) <= MAX_OPENED_FILES:

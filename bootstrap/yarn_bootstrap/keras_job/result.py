@@ -1,6 +1,5 @@
 """What comes of a trained Keras model: its metrics, the outputs to export, and a `.keras` file."""
 
-import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap import storage
+from yarn_bootstrap import scratch, storage
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.job_flags import FLAGS
 from yarn_bootstrap.keras_job import step
@@ -60,10 +59,10 @@ class Result(Evaluation):
 
     def save(self, task: TaskContext, folder: str) -> str:
         uri = storage.join(folder, f"model-{self._step}.keras")
-        with tempfile.TemporaryDirectory() as scratch, eagerly():
-            self._bridge.model.save(f"{scratch}/model.keras")
+        with scratch.folder() as temporary, eagerly():
+            self._bridge.model.save(f"{temporary}/model.keras")
             task.fencing.confirm()
-            storage.upload(f"{scratch}/model.keras", uri, overwrite=True)
+            storage.upload(f"{temporary}/model.keras", uri, overwrite=True)
         return uri
 
 

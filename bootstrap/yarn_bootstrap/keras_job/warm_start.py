@@ -1,6 +1,5 @@
 """`--init_from` with a .keras file."""
 
-import tempfile
 import warnings
 import zipfile
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from yarn_bootstrap import storage
+from yarn_bootstrap import scratch, storage
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.task.context import TaskContext
@@ -26,9 +25,9 @@ def load(task: TaskContext, model: keras.Model, uri: str) -> None:
     floats = [each for each in wanted.values() if keras.backend.is_float_dtype(each.dtype) and np.prod(each.shape)]
     for each in floats:
         each.assign(np.full(each.shape, np.nan))
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+    with scratch.folder() as temporary, warnings.catch_warnings(action="ignore"):
         with storage.open_input(uri) as file:
-            file.download(str(copy := Path(scratch, "model.keras")))
+            file.download(str(copy := Path(temporary, "model.keras")))
         try:
             model.load_weights(copy, skip_mismatch=True)
         except (zipfile.BadZipFile, OSError, KeyError, ValueError) as error:

@@ -3,10 +3,10 @@
 import os
 import shutil
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 
+from yarn_bootstrap import scratch
 from yarn_bootstrap.errors import ClusterError, UsageError
 from yarn_bootstrap.storage.hadoop_conf import find_java as find_java
 from yarn_bootstrap.waiting import run_program
@@ -40,11 +40,11 @@ def fetch_jars(version: str) -> Path:
         )
     print(f"fetching Hadoop {version} (about 110 MB) into {folder}", file=sys.stderr)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".fetching-") as scratch:
-        jars = Path(scratch, "jars")
-        Path(scratch, "pom.xml").write_text(_pom(version))
+    with scratch.folder(folder.parent, ".fetching-") as temporary:
+        jars = Path(temporary, "jars")
+        Path(temporary, "pom.xml").write_text(_pom(version))
         goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", f"-DoutputDirectory={jars}"]
-        maven = run_program(["mvn", "-q", "-B", *goal], FETCH_SECONDS, "Maven to fetch Hadoop", cwd=scratch)
+        maven = run_program(["mvn", "-q", "-B", *goal], FETCH_SECONDS, "Maven to fetch Hadoop", cwd=temporary)
         if maven.returncode:
             raise ClusterError(f"Maven could not fetch Hadoop {version}:\n{(maven.stdout + maven.stderr)[:1500]}")
         for rival_logger in jars.glob("logback*"):

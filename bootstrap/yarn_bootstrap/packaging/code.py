@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from yarn_bootstrap import storage
+from yarn_bootstrap import scratch, storage
 from yarn_bootstrap.errors import BootstrapError, UsageError
 from yarn_bootstrap.packaging import archive, packages
 from yarn_bootstrap.packaging.archive import Member, Members
@@ -30,25 +30,25 @@ def prepare_code(
     Its `job/` holds `job_file` and the Python files beside it. Its `lib/`, for PYTHONPATH, holds the packages of
     `code` and, with `editables`, those editable installs that `code` does not replace.
     """
-    with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-") as unpacked:
-        chosen = [package for entry in code for package in _packages_of(entry, Path(unpacked))]
+    with scratch.folder() as unpacked:
+        chosen = [package for entry in code for package in _packages_of(entry, unpacked)]
         if editables:
             found = packages.find_editables()
             found.warn_of_unknown()
             replaced = {_import_name(place) for place, path in chosen if not _is_namespace(path)}
             chosen += [(place, path) for place, path in found.packages if _import_name(place) not in replaced]
         places = [(f"lib/{place}", path) for place, path in chosen] + (_job_files(job_file) if job_file else [])
-        members = _collect(places, Path(unpacked))
+        members = _collect(places, unpacked)
         if not members:
             return None
         digest = archive.digest(members)
 
-        def build(scratch: Path) -> Path:
-            with (scratch / "code.tar.gz").open("wb") as file:
+        def build(folder: Path) -> Path:
+            with (folder / "code.tar.gz").open("wb") as file:
                 archive.write(members, file)
             if archive.digest(members) != digest:
                 raise BootstrapError("the job's code changed while it was being packed; submit again")
-            return scratch / "code.tar.gz"
+            return folder / "code.tar.gz"
 
         uri = storage.join(cache_uri, f"code-{digest}.tar.gz")
         if not dry_run:
@@ -58,18 +58,18 @@ def prepare_code(
 
 def digest_of(job_file: Path | None, with_siblings: bool, code: Sequence[str]) -> str:
     """A hash of a job's own code, which is the same for a local run and for one on YARN."""
-    with tempfile.TemporaryDirectory(prefix="yarn-bootstrap-") as unpacked:
-        places = [(f"lib/{place}", path) for entry in code for place, path in _packages_of(entry, Path(unpacked))]
+    with scratch.folder() as unpacked:
+        places = [(f"lib/{place}", path) for entry in code for place, path in _packages_of(entry, unpacked)]
         if job_file and job_file.is_file():
             places += _job_files(job_file) if with_siblings else [(f"job/{job_file.name}", job_file)]
-        return archive.digest(_collect(places, Path(unpacked)))
+        return archive.digest(_collect(places, unpacked))
 
 
-def local_paths(code: Sequence[str], scratch: Path) -> list[str]:
-    """The sys.path entries that give a local run the packages of `code`. They last as long as `scratch`."""
-    scratch = scratch.resolve()
-    scratch.mkdir(parents=True, exist_ok=True)
-    unpacked = Path(tempfile.mkdtemp(prefix="code-", dir=scratch))
+def local_paths(code: Sequence[str], temporary: Path) -> list[str]:
+    """The sys.path entries that give a local run the packages of `code`. They last as long as `temporary`."""
+    temporary = temporary.resolve()
+    temporary.mkdir(parents=True, exist_ok=True)
+    unpacked = Path(tempfile.mkdtemp(prefix="code-", dir=temporary))
     entries = [_packages_of(entry, unpacked) for entry in code]
     _collect([package for entry in entries for package in entry], unpacked)  # refuses what a submission would
     for number, entry in enumerate(entries):

@@ -1,6 +1,7 @@
 """Finds a job's file, and refuses a job that is sure to fail. Nothing is imported."""
 
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import re
 import sys
@@ -55,6 +56,11 @@ def _find_module(module: str, paths: list[str]) -> Path | None:
     return None
 
 
-def require_tensorflow() -> None:
+def require_tensorflow(for_gpus: bool = False) -> None:
     if not importlib.util.find_spec("tensorflow"):
         raise UsageError(f"{sys.executable} has no TensorFlow. Install it with: pip install 'tensorflow-cpu==2.22.*'")
+    if for_gpus and any(importlib.metadata.distributions(name="tensorflow-cpu")):
+        raise UsageError(
+            f"--gpus would hold GPUs and not use them: {sys.executable} has tensorflow-cpu, and is what is shipped.\n"
+            "  Submit from an environment with the extra `gpu` in place of `cpu`, or name one with --env."
+        )

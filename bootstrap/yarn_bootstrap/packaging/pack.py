@@ -4,11 +4,11 @@ import os
 import posixpath
 import re
 import tarfile
-import uuid
 import zlib
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
+from yarn_bootstrap import scratch
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.packaging import archive, packages
 from yarn_bootstrap.packaging.archive import Link, Members
@@ -45,12 +45,9 @@ def pack(dest: Path, force: bool = False) -> None:
         raise UsageError(f"{dest} exists, and `pack` did not write it\n  To replace it, add --force")
     members = environment_files(editables=True)
     dest.parent.mkdir(parents=True, exist_ok=True)
-    partial = dest.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        write_environment(members, partial)
-        partial.replace(dest)
-    finally:
-        partial.unlink(missing_ok=True)
+    with scratch.folder(dest.parent, ".packing-") as folder:
+        write_environment(members, folder / dest.name)
+        (folder / dest.name).replace(dest)
 
 
 def write_environment(members: Members, path: Path) -> None:

@@ -27,6 +27,7 @@ class PredictConfig:
     keep: list[str] = field(default_factory=list)
     batch_size: int = 1024
     skip_bad: bool = False
+    max_skipped_share: float | None = None
     overwrite: bool = False
     options: ReadOptions = field(default_factory=ReadOptions)
     where: list[str] = field(default_factory=list)

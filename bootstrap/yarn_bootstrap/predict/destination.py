@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from yarn_bootstrap import storage
+from yarn_bootstrap.data import skipped
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.predict.config import PredictConfig
 from yarn_bootstrap.storage import staging
@@ -47,14 +49,14 @@ class Destination:
 
     def __init__(self, config: PredictConfig, run_id: str, fence: Callable[[], object] = lambda: None) -> None:
         self._config, self._run_id, self._fence = config, run_id, fence
-        self._stage = storage.join(storage.parent(config.dest), f".unfinished-{run_id}")
-        self._parts, self._old = storage.join(self._stage, "parts"), storage.join(self._stage, "old")
+        self.stage = staging.Stage(storage.parent(config.dest), run_id)
+        self._parts = self.stage.new
 
     def is_published(self) -> bool:
         return receipt(self._config.dest).get("run") == self._run_id
 
     def _counts(self, number: int) -> str:
-        return storage.join(self._stage, f"{number}.json")
+        return storage.join(self.stage.uri, f"{number}.json")
 
     def has_part(self, number: int) -> bool:
         return storage.stat(self._counts(number)) is not None
@@ -62,11 +64,11 @@ class Destination:
     def write_part(self, number: int, pieces: Iterable[tuple[pa.Table | None, int]]) -> None:
         """`pieces` has the rows, and how many were skipped before them. The counts come last, and mark it as done."""
         counts = {"records": 0, "skipped": 0}
-        temporary = staging.hidden_name(self._stage)
+        temporary = staging.hidden_name(self.stage.uri)
         with contextlib.ExitStack() as stack:
             writer, held, size = None, [], 0
-            for table, skipped in pieces:
-                counts["skipped"] += skipped
+            for table, left_out in pieces:
+                counts["skipped"] += left_out
                 if table is None:
                     continue
                 if writer is None:
@@ -85,23 +87,17 @@ class Destination:
             storage.rename(temporary, storage.join(self._parts, f"part-{number:05}.parquet"), overwrite=True)
         storage.write_bytes(self._counts(number), json.dumps(counts).encode(), overwrite=True)
 
-    def publish(self, parts: int) -> None:
+    def publish(self, parts: int, note: Callable[[str], None] = logging.warning) -> None:
         config, counts = self._config, [json.loads(storage.read_bytes(self._counts(number))) for number in range(parts)]
         totals = {name: sum(each[name] for each in counts) for name in ("records", "skipped")}
         if not totals["records"]:
             raise DataError(f"there are no sound records in {', '.join(config.data)}")
+        read, most = sum(totals.values()), config.max_skipped_share
+        if text := skipped.judge("the data", read, totals["skipped"], most, "--max-skipped-share"):
+            note(text)
         about = {"version": VERSION, "by": "yarn-bootstrap predict", "run": self._run_id, "model": config.model}
         text = json.dumps(about | {"data": config.data, **totals})
         storage.write_bytes(storage.join(self._parts, SUCCESS), text.encode(), overwrite=True)
         refuse_to_replace(config)
         self._fence()
-        if storage.stat(config.dest):
-            storage.rename(config.dest, self._old)
-        storage.rename(self._parts, config.dest)
-
-    def tidy(self) -> None:
-        """Remove what is unfinished. If the run broke off between its two renames, the earlier result comes back."""
-        if storage.stat(self._old) and not storage.stat(self._config.dest):
-            storage.rename(self._old, self._config.dest)
-        if storage.stat(self._stage):
-            storage.remove(self._stage, recursive=True)
+        self.stage.publish(config.dest)

@@ -14,6 +14,7 @@ from yarn_bootstrap.job_flags import FLAGS
 from yarn_bootstrap.predict.config import PredictConfig
 from yarn_bootstrap.predict.destination import Destination
 from yarn_bootstrap.predict.scoring import Scorer, group_splits
+from yarn_bootstrap.rundir import record
 from yarn_bootstrap.task import context
 from yarn_bootstrap.training.input.dataset import agreed_plans
 from yarn_bootstrap.training.session import Leaving
@@ -22,10 +23,11 @@ from yarn_bootstrap.training.session import Leaving
 class Predict(YarnBootstrap):
     def worker_do(self, server: Any, cluster_spec: Any, task_id: int) -> None:
         task, config = context.current(), PredictConfig.from_json(FLAGS.order)
-        task.update(managed_session=True, in_session=True)
+        task.update(managed_session=True, in_session=True, saved_last=True)
         logging.getLogger().addFilter(lambda record: " is left out: its " not in record.getMessage())  # it can be kept
         destination = Destination(config, task.run_info.run_id, task.fencing.confirm)
         if not destination.is_published():  # as it is if the last chief was lost just after that
+            destination.stage.open(config.dest, record.locate(task.state.ckp_dir, task.run_info.run_id))
             [plan] = agreed_plans(task, "predict", lambda: [config.files()])
             scorer, parts = Scorer(config, plan), group_splits(plan, config.workers)
             task.splits.declare_input(0, plan.fingerprint, len(parts), 1, 0)
@@ -40,9 +42,9 @@ class Predict(YarnBootstrap):
                 time.sleep(0 if leases else 0.1)
             if task_id == 0:
                 with self.busy():
-                    destination.publish(len(parts))
+                    destination.publish(len(parts), task.note)
         if task_id == 0:
-            destination.tidy()
+            destination.stage.remove()
 
 
 def _reported(

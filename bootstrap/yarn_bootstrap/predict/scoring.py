@@ -45,7 +45,7 @@ class Scorer:
         self._passthrough = PassThrough(config.keep, sample, self._inputs.wanted, config.options)
         wanted = self._inputs.wanted | self._passthrough.wanted
         self._partitions = {name: wanted.pop(name) for name in sample.partition_columns if name in wanted}
-        self._scanner = Scanner(config.options, wanted)
+        self._scanner = Scanner(config.options, wanted, plan.files if config.skip_bad else ())
 
     def score(self, split: Split) -> Iterator[tuple[pa.Table | None, int]]:
         """Runs of rows, each with the number of records that were skipped."""
@@ -54,7 +54,7 @@ class Scorer:
             for block in blocks:
                 if isinstance(block, Damage):
                     self._skip(file, block)
-                    yield None, block.rows
+                    yield None, block.records
                 else:
                     yield self._score(file, block)
 

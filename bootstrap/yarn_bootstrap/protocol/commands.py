@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from yarn_bootstrap.protocol.config import Limits, Login, RunConfig
 from yarn_bootstrap.protocol.messages import MASTER, ROLES
-from yarn_bootstrap.protocol.settings import Settings, commas, count, matching, positive, seconds, setting
+from yarn_bootstrap.protocol.settings import Settings, commas, count, matching, positive, seconds, setting, share
 
 _role = matching("|".join([*ROLES, MASTER]), f"one of {', '.join(ROLES)} and {MASTER}")
 
@@ -67,5 +67,6 @@ class Scoring(Launch, Reading):
     )
     batch_size: int = setting(1024, "the most rows that the model gets at once, up to 1,024", positive)
     skip_bad: bool = setting(False, "leave out bad records, and count them", bool)
+    max_skipped_share: float | None = setting(None, "with --skip-bad: fail if more than this share is left out", share)
     overwrite: bool = setting(False, "replace earlier predictions, once the new ones are complete", bool)
     yarn: bool = setting(False, "run on YARN; a path with no scheme is then on its HDFS", bool)

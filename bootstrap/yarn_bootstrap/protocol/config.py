@@ -24,9 +24,9 @@ from yarn_bootstrap.protocol.settings import (
     seconds,
     setting,
 )
-from yarn_bootstrap.storage.hadoop_user import CLIENT
+from yarn_bootstrap.storage.hadoop_user import CLIENT, HOME
 
-MAX_TASKS = 2000  # their heartbeats are read in one reply, which Skein limits to 4 MiB
+MAX_TASKS = 2000  # one process reads all their heartbeats, and has a thread for each at a barrier
 MAX_TAGS = 8  # YARN takes 10, and two are ours
 MAX_ARGUMENT_BYTES = 64 << 10
 RUNS_FOLDER = "yarn-bootstrap-runs"
@@ -58,7 +58,7 @@ def _variable(text: str) -> str:
 class Limits(Settings):
     """Deadlines in seconds, and the restart budget."""
 
-    max_restarts: int = setting(20, "restarts of killed or frozen tasks that a run may spend", count)
+    max_restarts: int = setting(20, "incidents of killed, frozen or cut-off tasks; progress refills it", count)
     allocation_timeout: float = setting(900, "seconds to wait for containers that the run cannot do without", seconds)
     startup_timeout: float = setting(
         1800, "seconds for a task to get its address, and again for the first step", seconds
@@ -78,6 +78,9 @@ class Placement(Settings):
     worker_memory: int | str = setting(2048, "such as 4GiB; a bare number is in MiB", mebibytes, "SIZE", _ON_YARN)
     ps_memory: int | str = setting(2048, "for each parameter server", mebibytes, "SIZE", _SUBMIT)
     evaluator_memory: int | str = setting(2048, "for the evaluator", mebibytes, "SIZE", _SUBMIT)
+    master_memory: int | str | None = setting(
+        None, "by default 1GiB, or 2GiB where YARN limits virtual memory", mebibytes, "SIZE", _ON_YARN
+    )
     max_memory: int | str | None = setting(
         None, "the cap for a task that YARN killed for memory; by default 4 times its own", mebibytes, "SIZE", _ON_YARN
     )
@@ -213,7 +216,11 @@ class RunConfig(Login, Placement, Limits):
     @property
     def task_variables(self) -> dict[str, str]:
         """The user's, and those by which our own settings reach a task, as they do in a hand-written spec."""
-        ours = {GPUS_VARIABLE: self.gpus, addresses.VARIABLE: self.allow_hosts, CLIENT: os.environ.get(CLIENT)}
+        ours = {
+            GPUS_VARIABLE: self.gpus,
+            addresses.VARIABLE: self.allow_hosts,
+            **{name: os.environ.get(name) for name in (CLIENT, HOME)},
+        }
         return {name: str(value) for name, value in ours.items() if value} | self.variables
 
     def to_master(self, job: str) -> list[str]:

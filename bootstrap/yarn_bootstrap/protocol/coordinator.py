@@ -42,6 +42,9 @@ class Splits(Protocol):
     def acknowledge(self, number: int, progress: list[tuple[int, SplitProgress | None]], saw_records: bool, /) -> None:
         """By split id. None stands for all of that split."""
 
+    def count(self, number: int, read: int, skipped: int, /) -> tuple[int, int, bool]:
+        """Add to an input's records, if bad ones are skipped. Returns the totals, and whether they span an epoch."""
+
     def position(self) -> Position: ...
 
 
@@ -73,13 +76,23 @@ class Progress(Protocol):
 
     def saved(self, prefix: str, last: bool, /) -> None: ...
     def newest_checkpoint(self) -> tuple[str, bool]: ...
-    def is_evaluated(self) -> bool:
-        """Whether the evaluator is through with the last checkpoint, or there is none to wait for."""
+    def evaluated(self) -> None:
+        """The evaluator is through with the last checkpoint."""
+
+    def is_evaluated(self, insist: bool, /) -> bool:
+        """Unless the caller insists, it is true also while there is no evaluator to wait for."""
 
 
 class SharedValues(Protocol):
     def set_if_absent(self, key: str, value: Any, /) -> Any:
         """The first value that any task offered for this key, for the rest of the run. An offer of None only asks."""
+
+    def lock(self, key: str, /) -> bool:
+        """Whether the caller holds this lock now. It keeps it until `unlock`, or until it is lost."""
+
+    def unlock(self, key: str, /) -> None: ...
+    def cluster(self) -> dict[str, list[str]]:
+        """Each task's HOST:PORT, by role and index. "" marks a slot that has had none yet."""
 
     def add_addresses(self, host: str, addresses: list[str], /) -> None:
         """Say which addresses a host's connections come from."""

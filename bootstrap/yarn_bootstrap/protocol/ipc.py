@@ -10,7 +10,7 @@ from typing import Any
 MESSAGE_BYTES = 200_000  # about the most that a datagram socket carries
 TEXT_LIMIT = 6000  # characters of a failure's message
 DUMP_SIGNAL = signal.SIGRTMIN + 3  # SIGUSR1 and SIGUSR2 are left to the job
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -37,3 +37,8 @@ def shorten(text: str, limit: int = TEXT_LIMIT) -> str:
 
 def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, and not init's."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

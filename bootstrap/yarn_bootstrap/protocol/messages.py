@@ -4,21 +4,24 @@ import secrets
 import time
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 PS, WORKER, EVALUATOR = "ps", "worker", "evaluator"
 SERVER_ROLES = (PS, WORKER)  # those in a ClusterSpec
 ROLES = (*SERVER_ROLES, EVALUATOR)
 MASTER = "master"  # the role of the supervisor's own lines in the log
 Slot = tuple[str, int]  # a role, and an index within it
+UNASSIGNED = -1  # the index of a container that the supervisor has yet to give one
 
 RUN_INFO_KEY = "run_info"
 STATUS_KEY = "status"
-SLOT_PREFIX = "slot/"  # + role/index, owned by the container that holds it
+SLOT_PREFIX = "slot/"  # + role/index, owned by the container that holds it, in a run that has no master of ours
 HEARTBEAT_PREFIX = "heartbeat/"  # + container
 DESIRED_PREFIX = "desired/"  # + container
 REQUEST_PREFIX = "request/"
 STOP_KEY = REQUEST_PREFIX + "stop"
 SCALE_KEY = REQUEST_PREFIX + "workers"
+CKP_DIR_KEY = "ckp_dir"  # in the staging directory
 
 # What tasks agree on through the coordinator, beside their splits.
 INPUTS_PREFIX = "inputs/"  # + what was asked for: each file's size, by URI
@@ -61,6 +64,8 @@ class TaskState:
     stacks: str = ""
     wants_stop: bool = False
     early_stop: bool = False  # the evaluator finds that more training does not help
+    needs_evaluator: bool = False  # the job's result depends on it
+    saved_last: bool = False  # the chief has saved the checkpoint that no step follows, or has none to save
 
     managed_session: bool = False  # uses our session, so it can rejoin, save when stopped and tell when it is busy
     busy: bool = False  # at work that takes no steps
@@ -101,13 +106,15 @@ class DesiredState:
     """What the supervisor wants of one container, in full: a missed update does no harm."""
 
     incarnation: int = 0  # the task that should run; 0 is none
-    cluster: dict[str, list[str]] | None = None  # only while the task waits for it; "" marks an empty slot
+    index: int = UNASSIGNED  # of its slot. It changes only with the incarnation
+    released: bool = False  # the task's peers are there, and the coordinator has their addresses
     finish: bool = False  # a worker leaves after the step in hand; a ps leaves now
     dump_stacks: bool = False
     early_stop: bool = False  # as if the last step were reached
     exit_code: int | None = None  # the container is dismissed
     reason: str = ""
     hosts_changed: int = 0  # how often the run's addresses have; the coordinator has them
+    seconds_per_roll_back: float | None = None  # for the chief: what to expect, by the faults so far
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,13 @@ class Container:
     host: str = ""
     size: int = 0  # an index into its role's memory sizes
     message: str = ""  # why it ended
+    node: str = ""  # HOST:PORT of its NodeManager, since a host may have several
+
+
+def without_defaults(message: TaskState | DesiredState) -> dict[str, Any]:
+    """As it goes into the store."""
+    blank = vars(type(message)())
+    return {name: value for name, value in vars(message).items() if value != blank[name]}
 
 
 def new_local_id() -> str:

@@ -142,6 +142,12 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ValueError(f"{text} is not a share from 0 to 1")
+    return float(text)
+
+
 def mebibytes(text: str) -> int:
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(?:([MGT])(?:I?B)?)?", text.strip().upper())
     mib = match and round(float(match[1]) * 1024 ** "MGT".index(match[2] or "M"))

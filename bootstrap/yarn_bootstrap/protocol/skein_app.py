@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import grpc
 import skein
 
 from yarn_bootstrap.errors import ClusterError, UsageError
@@ -16,6 +17,11 @@ CALL_SECONDS = 15
 CHECKPOINTS_LINE = "\n  checkpoints: "  # in the diagnostics, where a client that saw nothing else can find the record
 # Without it, on Java 17, a link to one of our pages breaks Skein's own. Java 8 ignores the variable.
 LINKS_ENV = {"JDK_JAVA_OPTIONS": "--add-opens=java.base/java.util=ALL-UNNAMED"}
+_CHANNEL_OPTIONS = [
+    ("grpc.ssl_target_name_override", "skein-internal"),
+    ("grpc.default_authority", "skein-internal"),
+    ("grpc.max_receive_message_length", 256 << 20),
+]
 
 
 class Application(skein.ApplicationClient):
@@ -24,6 +30,12 @@ class Application(skein.ApplicationClient):
     def __init__(self, address: str, app_id: str, security: skein.Security | None = None) -> None:
         rpc.bypass_proxies()
         super().__init__(address, app_id, security)
+        self.close()  # Skein's channel keeps gRPC's limit of 4 MiB, which the errors of a few hundred tasks pass
+        certificate, key = map(self.security._get_bytes, ("cert", "key"))
+        credentials = grpc.ssl_channel_credentials(certificate, key, certificate)
+        with skein.utils.grpc_fork_support_disabled():
+            self._channel = grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+            self._stub = skein.proto.AppMasterStub(self._channel)
 
     def _call(self, method: str, req: Any, timeout: float | None = None) -> Any:
         try:

@@ -58,8 +58,8 @@ class Status(TypedDict):
     advice: str | None  # what to change, if one thing took most of the time
     metrics: dict[str, float]  # of the last evaluation, and what the job reported
     gauges: dict[str, float]  # the latest measures during training, such as train_accuracy
-    restarts: int  # how many `restart_log` has
-    restart_log: list[RestartStatus]  # oldest first
+    restarts: int  # of tasks, and of the application master
+    restart_log: list[RestartStatus]  # the last 1,000, oldest first
     notes: list[str]  # such as where the run resumed from, or what memory to ask for
     ckp_dir: str | None  # the checkpoint directory
     checkpoint: str | None  # the newest
@@ -87,7 +87,8 @@ def blank(run_id: str | None, /, **known: Any) -> Status:
 
 def events(status: Status) -> list[str]:
     """What is worth saying once: the notes and the restarts."""
-    restarts = [f"{r['task']}: {r['cause']}; {r['effect']} [{n}]" for n, r in enumerate(status["restart_log"], 1)]
+    numbered = enumerate(status["restart_log"], status["restarts"] - len(status["restart_log"]) + 1)
+    restarts = [f"{r['task']}: {r['cause']}; {r['effect']} [{n}]" for n, r in numbered]
     return [*status["notes"], *restarts]
 
 

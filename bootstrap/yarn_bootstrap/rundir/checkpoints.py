@@ -3,6 +3,7 @@
 The marker, `model.ckpt-STEP.commit`, is JSON with the format's version, each file's size and the data position.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,8 @@ from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.storage import documents
 
 VERSION = 1
-_NAME = re.compile(r"model\.ckpt-(\d+)(\.commit|\.damaged|\.index|\.data-\d+-of-\d+|_temp)")
+_NAME = re.compile(r"model\.ckpt-(\d+)(\.commit|\.damaged|\.meta|\.index|\.data-\d+-of-\d+|_temp)")
+_KEPT = {".commit", ".damaged", ".meta"}
 
 
 def prefix_of(folder: str, step: int) -> str:
@@ -30,6 +32,15 @@ def sizes(folder: str) -> dict[int, dict[str, int]]:
 
 def committed(found: Mapping[int, Mapping[str, int]]) -> list[int]:
     return [step for step, files in found.items() if ".commit" in files]
+
+
+def unfinished(found: Mapping[int, Mapping[str, int]]) -> dict[int, list[str]]:
+    """The suffixes that saves which broke off have left, by step. What a plain Saver wrote is none of those."""
+    oldest = min(committed(found), default=math.inf)
+    return {
+        step: [suffix for suffix in files if suffix == "_temp" or (step > oldest and not _KEPT.intersection(files))]
+        for step, files in found.items()
+    }
 
 
 def read(prefix: str, files: Mapping[str, int] | None = None) -> dict[str, Any]:

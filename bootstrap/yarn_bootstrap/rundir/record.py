@@ -6,29 +6,39 @@ once the newest record's run is over.
 
 import json
 import logging
+import math
 import socket
 import threading
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import BootstrapError, DataError, UsageError
 from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.protocol.status import LIVE_STATES, Status, blank
-from yarn_bootstrap.storage import documents
+from yarn_bootstrap.storage import documents, staging
 
 VERSION = 1
 FOLDER = "_runs"
 REFRESH_SECONDS = 10
 STALE_SECONDS = 120  # a record this old has no run behind it; allows for clocks that differ
+RETURN_SECONDS = 1800  # YARN takes 10 minutes to give up a master on a lost node
 
 
 def read(uri: str) -> Status:
     try:
-        return blank(None, **documents.read(uri, VERSION))  # an earlier release wrote fewer keys
+        status = blank(None, **documents.read(uri, VERSION))  # an earlier release wrote fewer keys
     except DataError as error:
         advice = "If no run uses that folder, delete it."
         raise BootstrapError(f"{uri} is no run record ({error.__cause__}). {advice}") from error
+    for numbers in (status["metrics"], status["gauges"]):
+        numbers.update({name: math.nan for name, value in numbers.items() if value is None})
+    return status
+
+
+def write(uri: str, status: Mapping[str, Any], overwrite: bool = True) -> None:
+    documents.write(uri, VERSION, documents.strict(status), overwrite, indent=1)
 
 
 def _uri(ckp_dir: str, number: int) -> str:
@@ -51,10 +61,14 @@ def _search(ckp_dir: str, run_id: str | None) -> tuple[str | None, Status | None
     return None, None
 
 
+def is_fresh(record: Status) -> bool:
+    return time.time() - record["updated"] < STALE_SECONDS
+
+
 def is_live(record: Status) -> bool:
     if record["state"] not in LIVE_STATES:
         return False
-    fresh = time.time() - record["updated"] < STALE_SECONDS
+    fresh = is_fresh(record)
     address, host = record["supervisor"]["address"], record["supervisor"]["host"]
     if address.startswith("unix:") and host != socket.gethostname():
         return fresh
@@ -65,6 +79,14 @@ def is_live(record: Status) -> bool:
         return fresh and not error.gone
     finally:
         client.close()
+
+
+def is_over(uri: str) -> bool:
+    """Whether the run of that record has ended for good. YARN may yet replace a master that does not answer."""
+    if not storage.stat(uri) or (record := read(uri))["state"] not in LIVE_STATES:
+        return True
+    may_return = record["id"].startswith("application_") and time.time() - record["updated"] < RETURN_SECONDS
+    return not (may_return or is_live(record))
 
 
 def refuse_if_live(ckp_dir: str, record: Status | None) -> None:
@@ -93,6 +115,8 @@ class RecordWriter:
                 self._write(status, overwrite=False)
             except FileExistsError:
                 raise UsageError(f"another run has just started on {ckp_dir}. Give another --ckp_dir.") from None
+            for folder in (ckp_dir, storage.join(ckp_dir, "best"), storage.join(ckp_dir, FOLDER)):
+                staging.remove_temporary_files(folder, 0)  # the directory is ours, so their writers have ended
         elif storage.stat(self._files_uri):
             self.files = json.loads(storage.read_bytes(self._files_uri))
         self.ousted = False  # this run was silent for so long that another took the directory
@@ -101,7 +125,7 @@ class RecordWriter:
         self._gist: object = None
 
     def _write(self, status: Status, overwrite: bool = True) -> None:
-        documents.write(self.uri, VERSION, status | {"updated": time.time()}, overwrite, indent=1)
+        write(self.uri, status | {"updated": time.time()}, overwrite)
 
     def _write_files(self, files: dict[str, Any]) -> None:
         if files.keys() != self.files.keys():
@@ -110,7 +134,7 @@ class RecordWriter:
 
     def refresh(self, status: Status, files: dict[str, Any]) -> None:
         """Write in the background, when there is news or the record grows old."""
-        gist = (status["state"], status["restarts"], len(files))
+        gist = (status["state"], status["restarts"], status["wanted"], len(files))
         due = gist != self._gist or time.monotonic() - self._written_at > REFRESH_SECONDS
         if due and not (self._writer and self._writer.is_alive()):
             self._gist, self._written_at = gist, time.monotonic()

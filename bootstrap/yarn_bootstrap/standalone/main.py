@@ -54,7 +54,9 @@ class _Standalone:
         rendezvous = self._rendezvous
         if rendezvous.leader:
             on_cluster = "SKEIN_APPLICATION_ID" in os.environ
-            ckp_dir = storage.qualify(f"{RUNS_FOLDER}/{rendezvous.leader.run_id}", on_cluster)
+            ckp_dir = storage.qualify(
+                job_flags.FLAGS.ckp_dir or f"{RUNS_FOLDER}/{rendezvous.leader.run_id}", on_cluster
+            )
             threading.Thread(target=self._supervise, args=(rendezvous.leader, ckp_dir, on_cluster), daemon=True).start()
         run_info = loop.await_run_info(rendezvous.store)
         ours, agents = ipc.socket_pair()
@@ -70,7 +72,8 @@ class _Standalone:
         watcher.start()
         try:
             if not rendezvous.binding.alone:
-                gpus.choose(task.role, f"{task.role} {task.index} on {task.host}", task.note)
+                gpus.choose(task.role, str(task), task.note)
+                gpus.confirm(task.role, str(task), task.note)
             run_task(task, rendezvous.binding)
         except KeyboardInterrupt:
             self._interrupted = True

@@ -12,7 +12,7 @@ from yarn_bootstrap.job_flags import FLAGS
 from yarn_bootstrap.protocol import addresses, job_args, messages, rpc
 from yarn_bootstrap.protocol.addresses import LOCAL_HOST
 from yarn_bootstrap.protocol.config import Limits
-from yarn_bootstrap.protocol.messages import PS, SERVER_ROLES, WORKER, Container
+from yarn_bootstrap.protocol.messages import PS, SERVER_ROLES, WORKER, Container, Heartbeat
 from yarn_bootstrap.protocol.status import Status
 from yarn_bootstrap.protocol.store import MemoryStore, Store, claim_slot, connect_store
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
@@ -149,9 +149,7 @@ class _StartedByOthers:
 
     def list(self) -> list[Container]:
         heartbeats = self._store.get_prefix(messages.HEARTBEAT_PREFIX)
-        return [
-            Container(name, heartbeat["role"], "running", heartbeat["host"]) for name, heartbeat in heartbeats.items()
-        ]
+        return [Container(name, Heartbeat(**each).role, "running", each["host"]) for name, each in heartbeats.items()]
 
 
 def _host_store(role: str, host: str, counts: dict[str, int], listen: str) -> Rendezvous:

@@ -43,5 +43,10 @@ def write(uri: str, version: int, fields: Mapping[str, Any], overwrite: bool = T
     files.write_bytes(uri, json.dumps({"version": version, **fields}, indent=indent).encode(), overwrite=overwrite)
 
 
+def strict(value: Any) -> Any:
+    """With None for each number that JSON lacks: NaN and the infinite ones."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -4,12 +4,15 @@ import getpass
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
 from yarn_bootstrap.errors import UsageError
 
+SITE_FILES = ("core-site.xml", "hdfs-site.xml", "yarn-site.xml")
+KEY_PROVIDERS = ("hadoop.security.key.provider.path", "dfs.encryption.key.provider.uri")
+FAILOVER_PROVIDER = "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider"
 _XINCLUDE = "{http://www.w3.org/2001/XInclude}"
 _VARIABLE = re.compile(r"\$\{([^${}\s]+)\}")
 _ENVIRONMENT = re.compile(r"env\.(\w+)(?:(:?-)(.*))?")
@@ -19,11 +22,13 @@ _MAX_VALUE = 1 << 20
 
 
 def folder() -> Path | None:
-    """Where the site files are, if anywhere."""
-    if named := os.environ.get("HADOOP_CONF_DIR"):
-        return Path(named)
-    usual = [Path(home, "etc/hadoop") for home in [os.environ.get("HADOOP_HOME")] if home] + [Path("/etc/hadoop/conf")]
-    return next((path for path in usual if path.is_dir()), None)
+    """Where the site files are, if anywhere. A container is given its NodeManager's folder, which may be private."""
+    named, client, home = map(os.environ.get, ("HADOOP_CONF_DIR", "HADOOP_CLIENT_CONF_DIR", "HADOOP_HOME"))
+    usual = [Path(path) for path in (client, home and f"{home}/etc/hadoop", "/etc/hadoop/conf") if path]
+    if "CONTAINER_ID" in os.environ:
+        tried = [Path(named), *usual] if named else usual
+        return next((path for path in tried if os.access(path / SITE_FILES[0], os.R_OK)), None)
+    return Path(named) if named else next((path for path in usual if path.is_dir()), None)
 
 
 def find_java() -> Path:
@@ -44,14 +49,18 @@ def origin() -> str:
     return f"in {found}" if found else "(no Hadoop configuration was found)"
 
 
-def load(files: tuple[str, ...] = ("core-site.xml", "hdfs-site.xml")) -> dict[str, str]:
+def load(files: Sequence[str] = SITE_FILES[:2], leave_out: Callable[[str], object] | None = None) -> dict[str, str]:
     """The settings in `files`, later ones winning. A file that is absent counts as empty."""
     found = folder()
+    if found and os.path.lexists(found) and not os.access(found, os.X_OK):
+        raise UsageError(
+            f"cannot read Hadoop's configuration folder {found}.\n  Set HADOOP_CONF_DIR to one that you can."
+        )
     settings: dict[str, str] = {}
     final: set[str] = set()
     for path in [found / file for file in files if (found / file).exists()] if found else []:
         for key, value, is_final in _properties(_parse(path), path, 0):
-            if key not in final:
+            if key not in final and not (leave_out and leave_out(key)):
                 settings[key] = value
             if is_final:
                 final.add(key)
@@ -62,6 +71,11 @@ def default_fs() -> str:
     settings = load()
     value = settings.get("fs.defaultFS") or settings.get("fs.default.name") or "file:///"
     return value if "/" in value else f"hdfs://{value}"  # Hadoop still accepts a bare host:port
+
+
+def mount_table(authority: str, settings: Mapping[str, str]) -> str:
+    """The name of the table behind viewfs://AUTHORITY, which may be empty."""
+    return authority or settings.get("fs.viewfs.mounttable.default.name.key", "default")
 
 
 def umask(settings: dict[str, str]) -> int:

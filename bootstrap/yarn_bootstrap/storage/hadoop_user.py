@@ -1,16 +1,15 @@
 """Who this process is to HDFS, and where that user's home is."""
 
-import ctypes
 import os
 import pwd
 import re
 from pathlib import Path
 
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.storage import hadoop_conf, tokens
+from yarn_bootstrap.storage import hadoop_conf, kerberos, tokens
 
 KEYTAB, PRINCIPAL, PROXY_USER = "YARN_BOOTSTRAP_KEYTAB", "YARN_BOOTSTRAP_PRINCIPAL", "HADOOP_PROXY_USER"
-CLIENT = "YARN_BOOTSTRAP_HDFS_CLIENT"
+CLIENT, HOME = "YARN_BOOTSTRAP_HDFS_CLIENT", "YARN_BOOTSTRAP_HDFS_HOME"
 
 
 def is_secure(settings: dict[str, str]) -> bool:
@@ -22,7 +21,7 @@ def user(settings: dict[str, str]) -> str:
     # A container may run under the NodeManager's account, and has no ticket. YARN sets USER to the submitter.
     submitter = os.environ.get("USER") if "CONTAINER_ID" in os.environ else None
     if is_secure(settings):  # Hadoop ignores HADOOP_USER_NAME under Kerberos
-        known = os.environ.get(PROXY_USER) or submitter or re.split("[/@]", _token_owner() or principal())[0]
+        known = os.environ.get(PROXY_USER) or submitter or short_name(_token_owner() or principal(), settings)
     else:
         known = os.environ.get("HADOOP_USER_NAME") or submitter or ""
     try:
@@ -31,13 +30,24 @@ def user(settings: dict[str, str]) -> str:
         raise UsageError(f"user id {os.geteuid()} has no name to give to HDFS. Set HADOOP_USER_NAME") from None
 
 
+def short_name(name: str, settings: dict[str, str]) -> str:
+    """Of a principal."""
+    return kerberos.short_name(name, settings.get("hadoop.security.auth_to_local", ""), kerberos.default_realm)
+
+
 def _token_owner() -> str:
     return next((token.owner for token in tokens.current() if token.kind == tokens.HDFS), "")
 
 
 def home() -> str:
-    settings = hadoop_conf.load()
-    return f"{settings.get('dfs.user.home.dir.prefix', '/user').rstrip('/')}/{user(settings)}"
+    if given := os.environ.get(HOME):
+        if not given.startswith("/"):
+            raise UsageError(f"{HOME} is a path on the default file system, such as /user/me, and not {given!r}")
+        return given
+    settings, key = hadoop_conf.load(), "dfs.user.home.dir.prefix"
+    if viewfs := re.match(r"viewfs:(?://([^/]*))?", hadoop_conf.default_fs()):
+        key = f"fs.viewfs.mounttable.{hadoop_conf.mount_table(viewfs[1] or '', settings)}.homedir"
+    return f"{settings.get(key, '/user').rstrip('/')}/{user(settings)}"
 
 
 def keytab_login() -> tuple[str, str] | None:
@@ -63,25 +73,4 @@ def identity() -> tuple[str | None, ...]:
 
 def principal() -> str:
     """That of the keytab, or the owner of the ticket cache, or "" if there is none. A call to HDFS then says so."""
-    if login := keytab_login():
-        return login[1]
-    try:
-        krb5 = ctypes.CDLL("libkrb5.so.3")
-    except OSError:
-        return ""
-    context, cache, owner, text = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_char_p()
-    if krb5.krb5_init_context(ctypes.byref(context)):
-        return ""
-    try:
-        failed = (
-            krb5.krb5_cc_default(context, ctypes.byref(cache))
-            or krb5.krb5_cc_get_principal(context, cache, ctypes.byref(owner))
-            or krb5.krb5_unparse_name(context, owner, ctypes.byref(text))
-        )
-        return "" if failed else (text.value or b"").decode()
-    finally:
-        krb5.krb5_free_unparsed_name(context, text)
-        krb5.krb5_free_principal(context, owner)
-        if cache:
-            krb5.krb5_cc_close(context, cache)
-        krb5.krb5_free_context(context)
+    return login[1] if (login := keytab_login()) else kerberos.ticket_owner()

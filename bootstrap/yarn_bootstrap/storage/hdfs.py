@@ -46,7 +46,8 @@ class HdfsHandler(FileSystemHandler):
         return found
 
     def create_dir(self, path: str, recursive: bool) -> None:
-        self._client.call(path, lambda native: native.mkdirs(path, 0o777 & ~self._client.umask, recursive))
+        permission = self._client.permission(path, 0o777)
+        self._client.call(path, lambda native: native.mkdirs(path, permission, recursive))
 
     def delete_file(self, path: str) -> None:
         self.delete(path, recursive=False)

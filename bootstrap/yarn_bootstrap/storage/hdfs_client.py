@@ -5,7 +5,9 @@ Each call has a deadline, rides out an outage and fails with an OSError.
 
 import logging
 import os
+import posixpath
 import socket
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar, cast
@@ -13,28 +15,32 @@ from typing import TypeVar, cast
 import hdfs_native
 
 from yarn_bootstrap.errors import StorageUnavailable, UsageError
-from yarn_bootstrap.storage import hadoop_conf, hadoop_user, hdfs_errors, tokens, uris
+from yarn_bootstrap.storage import hadoop_conf, hadoop_user, hdfs_errors, tokens
 from yarn_bootstrap.storage.retry import VARIABLE, Deadline, NoAnswer, result, start, timeout
+from yarn_bootstrap.storage.viewfs import MountTable
 
 T = TypeVar("T")
 
 _DEFAULT_PORT = 8020
-_KEY_PROVIDERS = ("hadoop.security.key.provider.path", "dfs.encryption.key.provider.uri")
+_ACL_SECONDS = 60  # for which a folder's is remembered
 _PLAIN_GREETING = b"hrpc\x09\x00\x00"  # RPC version 9, with no authentication
 
 
 class Client:
-    def __init__(self, scheme: str, authority: str) -> None:
+    def __init__(self, scheme: str, authority: str, can_decrypt: bool = True) -> None:
         self.root = f"{scheme}://{authority}"
-        self._scheme, self._authority = scheme, authority
-        self._settings = hadoop_conf.load()
+        self._authority = authority
+        self._settings = hadoop_conf.load(leave_out=None if can_decrypt else hadoop_conf.KEY_PROVIDERS.__contains__)
+        self._mounts = MountTable(authority, self._settings) if scheme == "viewfs" else None
         self._login = hadoop_user.keytab_login()
         if (kind := os.environ.get(hadoop_user.CLIENT) or "native") not in ("native", "libhdfs"):
             raise UsageError(f"{hadoop_user.CLIENT} is native or libhdfs, not {kind!r}")
         self.is_native = kind == "native"
         if self._login and not self.is_native:
             raise UsageError("the libhdfs client takes no --keytab. Get a ticket with: kinit -kt KEYTAB PRINCIPAL")
-        self.umask = hadoop_conf.umask(self._settings)
+        self._umask = hadoop_conf.umask(self._settings)
+        self._acls: dict[str, bool] = {}
+        self._acls_since = 0.0
         self._native: dict[int, hdfs_native.Client] = {}  # by process, since its threads do not survive a fork
         self._silences = 0
         self._hang_ups: int | None = 0  # until the first answer
@@ -46,6 +52,8 @@ class Client:
         A `destructive` action is not sent again while it may still be under way: it could land after later writes.
         """
         uri = self.root + path
+        if self._mounts and self.is_native:
+            self._mounts.refuse_foreign(path, uri)
         deadline = Deadline()
         warned = False
         while True:
@@ -79,7 +87,7 @@ class Client:
             from yarn_bootstrap.storage.libhdfs import client
 
             return cast(hdfs_native.Client, client.Client(url, settings))
-        for key in _KEY_PROVIDERS:  # for any other kind the client would refuse every path, in a zone or not
+        for key in hadoop_conf.KEY_PROVIDERS:  # for any other kind the client would refuse every path, in a zone or not
             if not settings.get(key, "kms://").startswith("kms://"):
                 del settings[key]
         keytab, principal = self._login or (None, None)
@@ -107,9 +115,9 @@ class Client:
             raise
 
     def _wants_kerberos(self) -> bool:
-        if self._scheme == "viewfs" or f"dfs.ha.namenodes.{self._authority}" in self._settings:
+        if self._mounts or f"dfs.ha.namenodes.{self._authority}" in self._settings:
             return False  # both come from site files, which also say how to log in
-        host, port = self._host_and_port()
+        host, port = self._host_and_port(self._authority)
         with socket.create_connection((host, int(port)), timeout=2) as connection:
             connection.sendall(_PLAIN_GREETING)
             connection.shutdown(socket.SHUT_WR)
@@ -122,25 +130,52 @@ class Client:
         settings["dfs.client.failover.max.attempts"] = str(max((names.count(",") + 1 for names in services), default=1))
         settings["dfs.client.failover.sleep.base.millis"] = "50"
         settings["dfs.client.socket-timeout"] = str(int(1000 * max(5, timeout() / 4)))  # then it tries another replica
-        if self._scheme == "viewfs":
-            # The client insists on a fallback. This one holds nothing, and nothing can be made in it.
-            table = f"fs.viewfs.mounttable.{self._authority}.link"
-            for scheme, authority, _ in [uris.split(to) for key, to in settings.items() if key.startswith(table)]:
-                settings.setdefault(f"{table}Fallback", f"{scheme}://{authority}/.reserved/not-mounted")
-            return self.root, settings
-        key = f"dfs.ha.namenodes.{self._authority}"
-        if key in settings:
-            names = [name.strip() for name in settings[key].split(",")]
+        for key, provider in settings.items():  # an observer may not have seen what another task has just written
+            if key.startswith("dfs.client.failover.proxy.provider") and "Observer" in provider:
+                settings[key] = hadoop_conf.FAILOVER_PROVIDER
+        if not self._mounts:
+            return f"hdfs://{self._reachable(self._authority, settings)}", settings
+        self._mounts.adapt(settings, lambda authority: self._reachable(authority, settings), self.is_native)
+        return f"viewfs://{self._mounts.name}", settings
+
+    def _reachable(self, authority: str, settings: dict[str, str]) -> str:
+        """A NameNode or nameservice, as the client must be given it."""
+        if (key := f"dfs.ha.namenodes.{authority}") in settings:
+            names = [name.strip() for name in self._settings[key].split(",")]
             first = self._silences % len(names)  # the client never gives up on a frozen NameNode by itself
             settings[key] = ",".join(names[first:] + names[:first])
-            return self.root, settings
-        host, port = self._host_and_port()
+            return authority
+        host, port = self._host_and_port(authority)
         has_tokens = hadoop_user.is_secure(settings) and tokens.VARIABLE in os.environ
         if has_tokens and settings.get("hadoop.security.token.service.use_ip", "true") == "true":
             host = socket.gethostbyname(host)  # the client finds a token only under the exact name it was given
-        return f"hdfs://{host}:{port}", settings
+        return f"{host}:{port}"
 
-    def _host_and_port(self) -> tuple[str, str]:
-        address = self._settings.get(f"dfs.namenode.rpc-address.{self._authority}", self._authority)
+    def _host_and_port(self, authority: str) -> tuple[str, str]:
+        address = self._settings.get(f"dfs.namenode.rpc-address.{authority}", authority)
         host, _, port = address.rpartition(":")
         return (host, port) if port.isdigit() else (address, str(_DEFAULT_PORT))
+
+    def permission(self, path: str, most: int) -> int:
+        """For something new. A default ACL takes the umask's place, but hdfs-native sends only one mode."""
+        inherits = self._settings.get("dfs.namenode.posix.acl.inheritance.enabled", "true").lower() == "true"
+        if self.is_native and inherits and self._has_default_acl(posixpath.dirname(path)):
+            return most
+        return most & ~self._umask
+
+    def _has_default_acl(self, folder: str) -> bool:
+        """Or the nearest folder above it that exists."""
+        if time.monotonic() - self._acls_since > _ACL_SECONDS:
+            self._acls, self._acls_since = {}, time.monotonic()
+        if (found := (known := self._acls).get(folder)) is not None:
+            return found
+        try:
+            entries = self.call(folder, lambda native: native.get_acl_status(folder)).entries
+        except FileNotFoundError:
+            return folder != "/" and self._has_default_acl(posixpath.dirname(folder))
+        except StorageUnavailable:
+            raise
+        except OSError as error:  # ACLs are turned off, or else the write itself is about to fail for the same cause
+            logging.debug("%s has no ACL to be seen: %s", folder, error)
+            entries = []
+        return known.setdefault(folder, any(str(entry.scope).lower() == "default" for entry in entries))

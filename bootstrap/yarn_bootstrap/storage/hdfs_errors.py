@@ -58,6 +58,12 @@ def explain(error: Exception, uri: str) -> OSError | None:
     for pattern, cause in _UNSUPPORTED:
         if re.search(pattern, text):
             return OSError(errno.ENOTSUP, f"{cause}. Set {hadoop_user.CLIENT}=libhdfs", uri)
+    if re.search(r"\bKMS (HTTP|rejected|returned|issued|client|GET|\w+ response)", text) and "RPCError" not in text:
+        advice = (
+            "For an encryption zone the default client needs a ticket, which no container has, and a private CA in"
+            f" SSL_CERT_FILE. Or set {hadoop_user.CLIENT}=libhdfs"
+        )
+        return OSError(errno.EIO, f"{summary(error)}. {advice}", uri)
     for pattern, code in _REFUSALS:
         if re.search(pattern, text):
             return OSError(code, os.strerror(code), uri)

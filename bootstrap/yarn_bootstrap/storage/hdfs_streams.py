@@ -96,7 +96,9 @@ class Writer(io.RawIOBase):
             self._start = client.call(path, lambda native: native.get_file_info(path)).length
             self._file = client.call(path, lambda native: native.inner.append(path), destructive=True)
         else:
-            options = hdfs_native.WriteOptions(permission=0o666 & ~client.umask, overwrite=True, create_parent=True)
+            options = hdfs_native.WriteOptions(
+                permission=client.permission(path, 0o666), overwrite=True, create_parent=True
+            )
             self._start = 0
             self._file = client.call(path, lambda native: native.inner.create(path, options), destructive=True)
         self._position = self._start

@@ -62,6 +62,12 @@ def qualify(path: str, on_cluster: bool) -> str:
         return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (pathlib would resolve links)
     scheme, authority, _ = split(hadoop_conf.default_fs())
     if scheme in ("", "file"):
+        if "CONTAINER_ID" in os.environ and not hadoop_conf.folder():
+            raise UsageError(
+                f"{path} names no file system, and this container can read no core-site.xml: not in HADOOP_CONF_DIR"
+                f" ({os.environ.get('HADOOP_CONF_DIR')}), HADOOP_CLIENT_CONF_DIR or /etc/hadoop/conf.\n"
+                "  Use `yarn-bootstrap submit`, which ships the client's, or ship one and export HADOOP_CONF_DIR."
+            )
         return "file://" + qualify(path, on_cluster=False)
     if not path.startswith("/"):
         path = join(hadoop_user.home(), path)

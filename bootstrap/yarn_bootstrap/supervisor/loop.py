@@ -18,7 +18,7 @@ from yarn_bootstrap.storage import tokens
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.deadlines import Deadlines
 from yarn_bootstrap.supervisor.policy import Policy, Snapshot
-from yarn_bootstrap.supervisor.policy.lifecycle import STOPPED, Outcome
+from yarn_bootstrap.supervisor.policy.lifecycle import Outcome
 from yarn_bootstrap.supervisor.provenance import Provenance
 from yarn_bootstrap.supervisor.recorder import Recorder
 from yarn_bootstrap.supervisor.status import describe
@@ -87,7 +87,7 @@ class Supervisor:
 
     def abort(self) -> None:
         """Stop at once, with no checkpoint."""
-        self.policy.lifecycle.end(STOPPED)
+        self.policy.lifecycle.stop("it was ended at once")
 
     def run(self, watch: Callable[[Status], None], drain: Callable[[], None] = lambda: None) -> Status:
         """Block until the run is over, and return its last status. `drain` is the last chance to add to the log."""
@@ -163,7 +163,8 @@ class Supervisor:
         snapshot, members = self._snapshot(), self.policy.members
         actions = self.policy.step(snapshot, self._elapsed)
         # Before anything goes out: a task may call the coordinator as soon as it is told to start.
-        self._coordinator.update(members.generation, members.live(), {member.heartbeat.host for member in members})
+        hosts = {member.heartbeat.host for member in members}
+        self._coordinator.update(members.generation, members.live(), hosts, members.cluster())
         if self.is_over:
             return
         for name, desired in actions.desired.items():
@@ -181,7 +182,7 @@ class Supervisor:
 
     def _send(self, container: str, desired: DesiredState) -> None:
         if self._sent.get(container) != desired:
-            self._store.put(messages.DESIRED_PREFIX + container, dict(vars(desired)))
+            self._store.put(messages.DESIRED_PREFIX + container, messages.without_defaults(desired))
             self._sent[container] = desired
 
     def close(self, drain: Callable[[], None] = lambda: None) -> Status:
@@ -207,4 +208,6 @@ class Supervisor:
         self._store.put(messages.STATUS_KEY, status)
         reason = status["error"] or f"the run has {status['state']}"
         for name, member in self.policy.members.by_container.items():
-            self._send(name, DesiredState(member.incarnation, exit_code=status["exit_code"], reason=reason))
+            self._send(
+                name, DesiredState(member.incarnation, member.index, exit_code=status["exit_code"], reason=reason)
+            )

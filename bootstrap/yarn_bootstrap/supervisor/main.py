@@ -21,6 +21,7 @@ from yarn_bootstrap.storage import hadoop_conf, hadoop_user
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.dashboards import Dashboards
 from yarn_bootstrap.supervisor.loop import Supervisor
+from yarn_bootstrap.supervisor.request_relay import RequestRelay
 from yarn_bootstrap.supervisor.yarn import SkeinContainers, end_application
 from yarn_bootstrap.ui import terminal
 
@@ -39,23 +40,30 @@ def supervise(given: Mapping[str, Any]) -> int:
     if claim and not claim.decide(app.id):
         raise UsageError(f"a later submission has taken the name {config.name}, so this one does not train")
     check_job(config.entry_point)
-    check_data(*job_args.data_flags(config.job_args, on_cluster=True))
+    if provenance.VARIABLE not in os.environ:  # or `submit` has checked, and a large table would fill this container
+        check_data(*job_args.data_flags(config.job_args, on_cluster=True))
     coordinator = Coordinator()
     server = rpc.Server("[::]:0", coordinator.methods(app.id), app.secret())
-    default_dir = storage.qualify(f"{RUNS_FOLDER}/{app.id}", on_cluster=True)
+    given_dir = job_args.path_flag(config.job_args, "ckp_dir", on_cluster=True)
+    default_dir = given_dir or storage.qualify(f"{RUNS_FOLDER}/{app.id}", on_cluster=True)
     info = RunInfo(app.id, config, default_dir, True, f"{own_host()}:{server.port}")
     hint = f"\n  Does that node have {sys.executable}? See: yarn logs -applicationId {app.id}"
     known = provenance.of_master(config)
     supervisor = Supervisor(
         info, SkeinStore(app), containers, coordinator, known, sizes=containers.sizes, start_hint=hint
     )
-    with terminal.Display() as log, Dashboards(supervisor, functools.partial(_proxied, app)) as dashboards:
+    with (
+        terminal.Display() as log,
+        Dashboards(supervisor, functools.partial(_proxied, app)) as dashboards,
+        RequestRelay(app.id, SkeinStore(app)) as relay,
+    ):
 
         def watch(status: Status) -> None:
             nonlocal claim
             if claim and status["ckp_dir"]:
                 claim.point_at(app.id, status["ckp_dir"])
                 claim = None
+            relay.ckp_dir = status["ckp_dir"]
             log.show(status)
             dashboards.watch(status)
             app.set_progress(status["fraction"] or 0)

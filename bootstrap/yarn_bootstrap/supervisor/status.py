@@ -9,6 +9,8 @@ from yarn_bootstrap.supervisor import time_breakdown
 from yarn_bootstrap.supervisor.policy import Policy
 from yarn_bootstrap.supervisor.policy.membership import Member
 
+RESTARTS_KEPT = 1000
+
 
 def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, earlier: Status | None) -> Status:
     """`earlier` is the record left by an application master that was lost."""
@@ -16,8 +18,9 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
     counters, notes, spent = totals.counters(), list(totals.notes), totals.time_spent()
     restarts: list[RestartStatus] = [
         {"task": r.task, "cause": r.cause, "effect": r.effect, "time": started + r.at, "seconds": r.seconds}
-        for r in totals.restarts
+        for r in totals.restarts[-RESTARTS_KEPT:]
     ]
+    count = len(totals.restarts) + (earlier["restarts"] + 1 if earlier else 0)
     if earlier:
         before = earlier["time_spent"]
         spent = {name: before.get(name, 0) + spent.get(name, 0) for name in before | spent}
@@ -43,8 +46,8 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
         "advice": time_breakdown.advice(spent) if outcome else None,
         "metrics": dict(totals.metrics),
         "gauges": dict(totals.gauges),
-        "restarts": len(restarts),
-        "restart_log": restarts,
+        "restarts": count,
+        "restart_log": restarts[-RESTARTS_KEPT:],
         "notes": notes,
         "checkpoint": totals.checkpoint or None,
         "export_dir": totals.export_dir or None,
@@ -68,8 +71,8 @@ def _lost_master(lost_at: float, started: float, moved_at: float | None) -> Rest
 def _task(member: Member, over: bool) -> TaskStatus:
     state = str(member.phase)
     if member.dismissed and (member.at_work or state == Phase.IDLE):
-        state = "lost"
+        state = "lost" if member.leaving_since is None else Phase.LEFT.value
     elif over and state not in (Phase.DONE, Phase.LEFT, Phase.FAILED):
         state = "ended"
-    known = vars(member.heartbeat) | {"state": state, "container": member.container.id}
+    known = vars(member.heartbeat) | {"state": state, "index": member.index, "container": member.container.id}
     return cast(TaskStatus, {key: known[key] for key in TaskStatus.__annotations__})

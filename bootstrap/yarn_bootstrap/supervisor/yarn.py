@@ -33,6 +33,7 @@ class SkeinContainers:
                 host=found.yarn_node_http_address.rpartition(":")[0],
                 size=self._services[role_of(found.service_name)].index(found.service_name),
                 message=found.exit_message,
+                node=found.yarn_node_http_address,
             )
             for found in self._application.get_containers(names, skein.model.ContainerState.values())
         ]

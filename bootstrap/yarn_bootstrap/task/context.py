@@ -44,6 +44,9 @@ class TaskContext:
         self.progress, self.shared = rpc.stub(calls.Progress, self._call), rpc.stub(calls.SharedValues, self._call)
         self.fencing = rpc.stub(calls.Fencing, self._call)
 
+    def __str__(self) -> str:
+        return f"{self.role} {self.index} on {self.host}"
+
     @property
     def has_ps(self) -> bool:
         return bool(self.cluster and self.cluster[PS])
@@ -59,7 +62,6 @@ class TaskContext:
                     return
                 self.desired = DesiredState(**message)
                 self.state.incarnation = self.state.incarnation or self.desired.incarnation
-                self.cluster = self.cluster or self.desired.cluster
             self.update(memory_mib=_resident_mib())
 
     def update(self, **changes: Any) -> None:
@@ -76,7 +78,9 @@ class TaskContext:
         if self.crash_file is not None:
             faulthandler.enable(self.crash_file)  # again, because `tf.app.run` points it at stderr
         self.update(phase=Phase.WAITING, port=port, ckp_dir=ckp_dir)
-        return wait_for("this task's peers", lambda: self.cluster, self.run_info.peers_timeout, every=0.02)
+        wait_for("this task's peers", lambda: self.desired.released, self.run_info.peers_timeout, every=0.02)
+        self.cluster = self.shared.cluster()
+        return self.cluster
 
     def note(self, text: str) -> None:
         """Tell the user something that belongs in the run's result."""

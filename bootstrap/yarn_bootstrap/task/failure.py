@@ -1,6 +1,8 @@
 """Turns an exception inside a task into a report: whose fault it was, and what to show."""
 
+import errno
 import os
+import re
 import sys
 import time
 import traceback
@@ -13,6 +15,7 @@ from yarn_bootstrap.protocol.messages import Fault, Phase
 from yarn_bootstrap.task.context import TaskContext
 
 _PLUMBING = (str(Path(__file__).parents[1]) + os.sep, "<frozen ")
+_ON_HADOOP = re.compile(r"\b(hdfs|viewfs)://")
 
 
 def _tensorflow_error(error: BaseException) -> str:
@@ -22,7 +25,7 @@ def _tensorflow_error(error: BaseException) -> str:
 
 def classify(error: BaseException) -> Fault:
     name = _tensorflow_error(error)
-    if isinstance(error, StorageUnavailable) or (name == "DeadlineExceededError" and "hdfs://" in str(error)):
+    if isinstance(error, StorageUnavailable) or (name == "DeadlineExceededError" and _ON_HADOOP.search(str(error))):
         return Fault.STORAGE
     if isinstance(error, ClusterError) or name in ("UnavailableError", "AbortedError"):
         return Fault.PEER
@@ -30,9 +33,17 @@ def classify(error: BaseException) -> Fault:
     return Fault.USAGE if isinstance(error, UsageError) or bad_flag else Fault.ERROR
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """TensorFlow has one error for that and for a lack of memory, and adds a hint about memory to both."""
+    if _tensorflow_error(error) == "ResourceExhaustedError":
+        return bool(re.search(rf"No space left on device|Disk quota exceeded|\[Errno {errno.EDQUOT}\]", str(error)))
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def _without_stacks(text: str) -> list[str]:
     """The text of a TensorFlow error buries the cause under TensorFlow's own stacks."""
     text = text.partition("Original stack trace for")[0].partition("Additional GRPC error")[0]
+    text = text.partition("Hint: If you want to see a list of allocated tensors")[0]
     return [line for line in text.splitlines() if line.strip()]
 
 
@@ -45,6 +56,8 @@ def describe(error: BaseException) -> str:
     """Errors that we explain, and those that merely follow a loss, need no traceback."""
     if isinstance(error, BootstrapError):
         return str(error)
+    if is_disk_full(error):
+        return f"a disk or quota is full: {last_line(error) if _tensorflow_error(error) else error}"
     if isinstance(error, SystemExit):
         reason = f": {error.__context__}" if error.__context__ else ""
         return f"it called sys.exit({error.code!r}){reason}"

@@ -7,7 +7,8 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 from yarn_bootstrap.protocol import ipc
@@ -23,6 +24,7 @@ def _kill(pid: int) -> None:
 def serve(listener: socket.socket, run_task: Callable[[dict[str, Any], list[int]], NoReturn]) -> None:
     """Fork a task for each connection, tell its pid and later its exit code, and kill it if the caller hangs up."""
     callers: dict[int, socket.socket | None] = {}
+    ipc.adopt_orphans()
     wake, waker = socket.socketpair()
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno())
@@ -37,14 +39,15 @@ def serve(listener: socket.socket, run_task: Callable[[dict[str, Any], list[int]
             if caller and caller in ready:
                 _kill(pid)
                 caller.close()
-                callers[pid] = caller = None
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
+                callers[pid] = None
+        for pid, status in _ended_children():
+            if pid in callers:
                 _kill(pid)
-                del callers[pid]
-                if caller:
-                    _tell(caller, code=os.waitstatus_to_exitcode(status))
-                    caller.close()
+            if caller := callers.pop(pid, None):
+                _tell(caller, code=os.waitstatus_to_exitcode(status))
+                caller.close()
+        if not callers:  # until then, an orphan may be of use to a task
+            _kill_children()
         if listener in ready:
             caller = listener.accept()[0]
             request, files, _, _ = socket.recv_fds(caller, ipc.MESSAGE_BYTES, 4)
@@ -68,8 +71,25 @@ def serve(listener: socket.socket, run_task: Callable[[dict[str, Any], list[int]
             _tell(caller, pid=pid)
     for pid in callers:
         _kill(pid)
-    for pid in callers:
-        os.waitpid(pid, 0)
+    while _kill_children():  # the children of each come to us next. Whoever started us bounds this
+        os.wait()
+
+
+def _ended_children() -> Iterator[tuple[int, int]]:
+    with contextlib.suppress(ChildProcessError):  # there are none
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended
+
+
+def _kill_children() -> bool:
+    """Also those that have left their task's process group. Returns whether there were any."""
+    found = False
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):  # ended, or another user's
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                os.kill(int(stat.parent.name), signal.SIGKILL)
+                found = True
+    return found
 
 
 def _tell(caller: socket.socket, **news: int) -> None:

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import socket
+import sys
 from collections.abc import Callable
 
 from yarn_bootstrap.protocol.config import GPUS_VARIABLE
@@ -38,6 +39,20 @@ def choose(role: str, who: str, note: Callable[[str], None]) -> None:
         chosen += (taken[turn:] + taken[:turn])[: wanted - len(chosen)]
     if chosen:
         os.environ[VISIBLE] = ",".join(chosen)
+
+
+def confirm(role: str, who: str, note: Callable[[str], None]) -> None:
+    """After `choose`. Without CUDA's libraries, TensorFlow goes on with no GPU and no error."""
+    if role != WORKER or not int(os.environ.get(GPUS_VARIABLE) or 0):
+        return
+    tf = sys.modules["tensorflow"]  # every task has imported it by now
+    if not tf.test.is_built_with_cuda():
+        note("--gpus has no effect: this environment's TensorFlow is built for the CPU. Install `.[gpu]`.")
+    elif os.environ.get(VISIBLE) and not tf.config.list_physical_devices("GPU"):
+        note(
+            f"{who} was given a GPU that TensorFlow does not list, so it trains on the CPU. The environment may lack"
+            " CUDA's libraries (install `.[gpu]`), or the node's driver may be too old for them."
+        )
 
 
 def _devices() -> list[str]:

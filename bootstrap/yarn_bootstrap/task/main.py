@@ -66,7 +66,8 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
     faulthandler.register(DUMP_SIGNAL, dump)
     run_info = RunInfo.from_json(request["run_info"])
     job = run_info.config.entry_point
-    task = context.TaskContext(socket.socket(fileno=line), run_info, request["secret"], *request["slot"])
+    place = request["role"], request["index"], request["host"]
+    task = context.TaskContext(socket.socket(fileno=line), run_info, request["secret"], *place)
     task.update(incarnation=request["incarnation"])
     task.crash_file = dump
     task.open()
@@ -75,9 +76,8 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
         _preload()  # a no-op, unless it failed in the zygote
         from yarn_bootstrap.task import plain
 
-        gpus.choose(task.role, f"{task.role} {task.index} on {task.host}", task.note)
-        if os.environ.get(gpus.GPUS_VARIABLE) and not sys.modules["tensorflow"].test.is_built_with_cuda():
-            task.note("--gpus has no effect: this environment's TensorFlow is built for the CPU. Install `.[gpu]`.")
+        gpus.choose(task.role, str(task), task.note)
+        gpus.confirm(task.role, str(task), task.note)
         if run_info.config.plain:
             with PortGuard(task) as guard:
                 _run_job(job, plain.take_place(task, guard))

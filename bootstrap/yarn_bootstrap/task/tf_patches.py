@@ -90,6 +90,8 @@ class _Watch:
     def fenced_run(self, session: tf.Session, *args: Any, **kwargs: Any) -> Any:
         """After a loss, MonitoredTrainingSession would retry a dead address for ever, or evict our replacement."""
         self._task.state.in_session = True
+        if session not in self.open:
+            _lock_increments(session.graph)
         try:
             self._task.check_lease()
             result = _run(session, *args, **kwargs)
@@ -123,6 +125,14 @@ def _global_step(graph: tf.Graph) -> Any:
     """Unlike `tf.train.get_global_step`, this takes a variable of any type, and raises for none."""
     named = [variable for variable in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES) if _is_step(variable)]
     return next(iter(graph.get_collection(tf.GraphKeys.GLOBAL_STEP) + named), None)
+
+
+def _lock_increments(graph: tf.Graph) -> None:
+    """`apply_gradients` adds to a reference variable with no lock, so two workers' steps may count as one."""
+    variable = _global_step(graph)
+    for op in variable.op.outputs[0].consumers() if variable is not None else ():
+        if op.type == "AssignAdd" and not op.get_attr("use_locking"):
+            op._set_attr("use_locking", tf.AttrValue(b=True))
 
 
 def _is_step(variable: tf.Variable) -> bool:

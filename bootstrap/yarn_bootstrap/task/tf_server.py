@@ -13,6 +13,8 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.protocol.messages import PS, WORKER
 
+ABSENT = "0.0.0.0:0"
+
 
 class Server(tf.train.Server):
     def __init__(self, cluster: Mapping[str, Sequence[str]], role: str, index: int) -> None:
@@ -49,9 +51,8 @@ class NoServer(str):
 
 
 def cluster_spec(cluster: Mapping[str, Sequence[str]]) -> tf.train.ClusterSpec:
-    return tf.train.ClusterSpec(
-        {role: {i: address for i, address in enumerate(tasks) if address} for role, tasks in cluster.items() if tasks}
-    )
+    """A worker that has yet to come keeps its place, so that every index is below `num_tasks`."""
+    return tf.train.ClusterSpec({role: [each or ABSENT for each in tasks] for role, tasks in cluster.items() if tasks})
 
 
 def device_setter(spec: tf.train.ClusterSpec, index: int) -> Callable[[Any], str] | None:

@@ -8,10 +8,12 @@ import tensorflow.compat.v1 as tf
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import DataError, JobError
 from yarn_bootstrap.protocol.coordinator import Position
+from yarn_bootstrap.protocol.messages import Fault
 from yarn_bootstrap.rundir import checkpoints
 from yarn_bootstrap.rundir.checkpoints import VERSION
 from yarn_bootstrap.storage import documents
 from yarn_bootstrap.task import failure
+from yarn_bootstrap.training.graph import ops_behind
 
 WRITE_ATTEMPTS = 2  # the storage layer has already retried each of them
 
@@ -23,6 +25,7 @@ class Checkpoints:
         self, folder: str, saver: tf.train.Saver, keep: int, fence: Callable[[], object], warn: Callable[[str], None]
     ) -> None:
         self._folder, self._saver, self._keep, self._fence, self._warn = folder, saver, keep, fence, warn
+        self._saved_step: list[tf.Tensor] = []
 
     def _prefix(self, step: int) -> str:
         return checkpoints.prefix_of(self._folder, step)
@@ -61,23 +64,34 @@ class Checkpoints:
             raise DataError(failure.last_line(error)) from error
 
     def save(
-        self, session: tf.Session, step: int, position: Position, final: bool, check: Callable[[], None] = lambda: None
+        self,
+        session: tf.Session,
+        read_place: Callable[[], tuple[int, Position]],
+        final: bool,
+        check: Callable[[], None] = lambda: None,
     ) -> str:
-        """Take `position` before calling, so that it claims no record that the variables have not seen.
+        """`read_place` gives the step and the data position. The variables are taken just after, so neither is ahead.
 
         `check` raises if the variables are unfit. It comes after the writing, since training goes on meanwhile.
         """
-        prefix = self._prefix(step)
-        before = checkpoints.sizes(self._folder).get(step, {})
+        found = checkpoints.sizes(self._folder)
+        if any((unfinished := checkpoints.unfinished(found)).values()):  # now, since their room may be needed
+            self._fence()
+            for step, suffixes in unfinished.items():
+                _discard(self._prefix(step), suffixes)
+            found = checkpoints.sizes(self._folder)
+        step, position = read_place()
+        prefix, before = self._prefix(step), found.get(step, {})
         if ".commit" in before:  # no step has been taken since
             final = final or checkpoints.read(prefix)["final"]
         else:
-            _discard(prefix, before)  # what an unfinished or damaged save left
-            self._write(session, prefix)
+            _discard(prefix, before)  # a damaged one, or a plain Saver's
             try:
+                self._write(session, prefix, step)
                 check()
-            except JobError:
-                _discard(prefix, checkpoints.sizes(self._folder)[step])
+            except (JobError, tf.errors.OpError) as error:
+                if failure.classify(error) == Fault.ERROR:  # otherwise the storage is away
+                    _discard(prefix, checkpoints.sizes(self._folder).get(step, ()))
                 raise
         found = checkpoints.sizes(self._folder)
         files = {suffix: size for suffix, size in found[step].items() if suffix.startswith((".index", ".data"))}
@@ -88,13 +102,23 @@ class Checkpoints:
         self._prune(found)
         return prefix
 
-    def _write(self, session: tf.Session, prefix: str) -> None:
+    def _write(self, session: tf.Session, prefix: str, step: int) -> None:
+        """The step is fed, since the variable moves on while the workers train."""
+        names = self._saver.saver_def
+        self._saved_step = self._saved_step or _saved_tensors(session.graph, names.save_tensor_name)
+        feeds = {names.filename_tensor_name: prefix} | dict.fromkeys(self._saved_step, step)
         for attempt in range(1, WRITE_ATTEMPTS + 1):
             try:
-                self._saver.save(session, prefix, write_meta_graph=False, write_state=False)
+                session.run(names.save_tensor_name, feeds)
                 return
-            except tf.errors.DeadlineExceededError as error:
-                if attempt == WRITE_ATTEMPTS:
+            except tf.errors.OpError as error:
+                if failure.is_disk_full(error):
+                    raise JobError(
+                        f"cannot save a checkpoint in {self._folder}: its disk or quota is full"
+                        f" ({failure.last_line(error)}).\n  Make room, lower --keep_checkpoints, or give another"
+                        " --ckp_dir. The earlier checkpoints are whole."
+                    ) from error
+                if attempt == WRITE_ATTEMPTS or not isinstance(error, tf.errors.DeadlineExceededError):
                     raise
                 self._warn(f"writing {prefix} broke off, and starts again: {failure.last_line(error)}")
 
@@ -145,6 +169,14 @@ def compare(prefix: str, variables: Iterable[tf.Variable], tables: Iterable[Any]
         else:
             misfits[table.name] = "missing"
     return fitting, [f"{name} is {problem}" for name, problem in misfits.items()]
+
+
+def _saved_tensors(graph: tf.Graph, save: str) -> list[tf.Tensor]:
+    """What the op of that name stores as the global step."""
+    name = tf.train.get_global_step(graph).op.name.encode()
+    writers = [op for op in ops_behind(graph, save) if op.type == "SaveV2"]
+    pairs = (pair for op in writers for pair in zip(tf.get_static_value(op.inputs[1]), op.inputs[3:], strict=True))
+    return [tensor for key, tensor in pairs if key == name]
 
 
 def _discard(prefix: str, suffixes: Iterable[str]) -> None:

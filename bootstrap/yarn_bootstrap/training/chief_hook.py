@@ -1,15 +1,19 @@
 """The hook that the chief trains under, beside StepHook."""
 
+import contextlib
 import math
 import threading
 import time
+from contextlib import AbstractContextManager
 
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.job_flags import FLAGS, settings
+from yarn_bootstrap.protocol.coordinator import Position
 from yarn_bootstrap.task import failure
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training import evaluator, gates
+from yarn_bootstrap.training.checkpoint_interval import checkpoint_interval
 from yarn_bootstrap.training.checkpoints import Checkpoints
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
@@ -18,8 +22,7 @@ from yarn_bootstrap.training.step_hook import StepHook
 from yarn_bootstrap.training.warm_start import WarmStart
 from yarn_bootstrap.waiting import wait_for
 
-# A lost ps costs the work since the last checkpoint, so by default they come as often as is cheap.
-LEAST_PAUSE_SECONDS, PAUSE_PER_SAVE = 10.0, 10
+LOOK_SECONDS = 0.1
 SUPERVISED = math.inf  # the deadline of a wait for other workers is the supervisor's, which reports every task's stack
 
 
@@ -47,8 +50,9 @@ class ChiefHook(tf.train.SessionRunHook):
             return  # we replace a lost chief, and the ps holds newer variables than any checkpoint
         restored = self._checkpoints.restore(session)
         if not restored:
-            session.run(self._initialise)
-            self._warm_start.load(session)
+            with _passing_session(session) as passing:
+                passing.run(self._initialise)
+                self._warm_start.load(passing)
         prefix, position = restored or ("", {})
         no_data_left = self._task.progress.begin(position, settings.reset_data_position)
         step = self._steps.read(session)
@@ -65,22 +69,30 @@ class ChiefHook(tf.train.SessionRunHook):
 
     def _keep_saving(self, session: tf.Session) -> None:
         try:
-            pause = LEAST_PAUSE_SECONDS
-            while not self.stop_saving.wait(settings.checkpoint_secs or pause):
-                began = time.monotonic()
-                with session.graph.as_default():  # a new thread may be in eager mode
-                    self._save(session, last=False)
-                pause = max(LEAST_PAUSE_SECONDS, PAUSE_PER_SAVE * (time.monotonic() - began))
+            saved_at, seconds = time.monotonic(), 0.0
+            while not self.stop_saving.wait(LOOK_SECONDS):
+                if (began := time.monotonic()) - saved_at >= self._interval(seconds):
+                    with session.graph.as_default():  # a new thread may be in eager mode
+                        self._save(session, last=False)
+                    saved_at = time.monotonic()
+                    seconds = saved_at - began
         except Exception as error:  # noqa: BLE001 (it is reported)
             # Otherwise the job's own error has closed the session.
             if not self.stop_saving.is_set() or self._task.progress.is_closed():
                 failure.halt(self._task, error)
 
+    def _interval(self, save_seconds: float) -> float:
+        """--early_stop counts checkpoints, so faults must not make more of them."""
+        between_losses = None if settings.early_stop else self._task.desired.seconds_per_roll_back
+        return settings.checkpoint_secs or checkpoint_interval(save_seconds, between_losses)
+
     def _save(self, session: tf.Session, last: bool) -> None:
-        position = self._task.splits.position()
-        step = int(session.run(self._steps.variable))
+        def read_place() -> tuple[int, Position]:
+            position = self._task.splits.position()
+            return int(session.run(self._steps.variable)), position
+
         final = last and not self._steps.interrupted
-        prefix = self._checkpoints.save(session, step, position, final, lambda: self._finite_check.check(session))
+        prefix = self._checkpoints.save(session, read_place, final, lambda: self._finite_check.check(session))
         self._task.state.checkpoint = prefix
         self._task.progress.saved(prefix, last)
 
@@ -92,13 +104,23 @@ class ChiefHook(tf.train.SessionRunHook):
         self._saving.join()  # bounded by the storage layer's deadlines
         self._steps.read(session)
         self._save(session, last=True)
-        self._task.update(checkpoint_seconds=time.monotonic() - began)
-        if not self._steps.interrupted:
+        self._task.update(checkpoint_seconds=time.monotonic() - began, saved_last=True)
+        if not self._steps.interrupted and self._await_evaluator():
             self._deliver(session, self._task.state.checkpoint)
+
+    def _await_evaluator(self) -> bool:
+        """False if the run is stopped first, and the result would depend on it."""
+        task, insist = self._task, self._task.state.needs_evaluator
+        wait_for(
+            "the evaluator to finish",
+            lambda: task.progress.is_evaluated(insist) or (insist and task.desired.finish),
+            SUPERVISED,
+        )
+        self._steps.told = insist and not task.progress.is_evaluated(insist)
+        return not self._steps.told
 
     def _deliver(self, session: tf.Session, prefix: str) -> None:
         """With early stopping, the model that is measured and exported is the best one."""
-        wait_for("the evaluator to finish", self._task.progress.is_evaluated, SUPERVISED)
         if settings.early_stop and (best := evaluator.best_checkpoints(self._task, self._saver).restore(session)):
             prefix = best[0]
             self._task.note(f"the result is that of the best checkpoint, {prefix}")
@@ -108,3 +130,13 @@ class ChiefHook(tf.train.SessionRunHook):
         if self._export and (export_dir := settings.export_dir):
             features = self._steps.inputs[0].features if self._steps.inputs else {}
             self._task.update(export_dir=self._export.write(session, prefix, export_dir, features))
+
+
+def _passing_session(session: tf.Session) -> AbstractContextManager[tf.Session]:
+    """A session keeps each graph that it has run, and an initial value may be a constant as large as its table.
+
+    Without a server the variables belong to the session, so there it is the same one.
+    """
+    if not session.sess_str:
+        return contextlib.nullcontext(session)
+    return contextlib.closing(tf.Session(session.sess_str, session.graph, session._config))

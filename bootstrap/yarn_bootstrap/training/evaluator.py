@@ -1,22 +1,19 @@
 """The evaluator's part: measure each new checkpoint while training goes on, keep the best, and say when to stop."""
 
-import re
 import time
-from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training.best_metric import BestMetric
 from yarn_bootstrap.training.checkpoints import Checkpoints
 from yarn_bootstrap.training.evaluation import Evaluation
 
 POLL_SECONDS = 0.2
-_LOWER_IS_BETTER = re.compile(
-    r"loss|error|entropy|hinge|divergence|poisson|logcosh|false_|(^|_)r?m(ae|se|ape|sle)($|_)"
-)
+MOST_NANS = 100
 
 
 def best_checkpoints(task: TaskContext, saver: tf.train.Saver) -> Checkpoints:
@@ -26,12 +23,12 @@ def best_checkpoints(task: TaskContext, saver: tf.train.Saver) -> Checkpoints:
     return Checkpoints(folder, saver, 1, task.fencing.confirm, task.note)
 
 
-def watch_checkpoints(task: TaskContext, evaluation: Evaluation, config: tf.ConfigProto | None) -> None:
-    """Returns when the chief's last checkpoint has been measured, or the run stops."""
+def watch_checkpoints(task: TaskContext, evaluation: Evaluation, config: tf.ConfigProto | None) -> bool:
+    """Returns True when the chief's last checkpoint has been measured, or False when the run stops."""
     saver = tf.train.Saver(max_to_keep=None)
     prepare = tf.group(tf.local_variables_initializer(), tf.tables_initializer())
     best = best_checkpoints(task, saver)
-    tracker = _BestMetricTracker()
+    tracker = BestMetric(settings.best_metric, task.note)
     with tf.Session(config=config) as session:
         if earlier := best.restore(session):
             tracker.is_best(earlier[1])
@@ -44,17 +41,20 @@ def watch_checkpoints(task: TaskContext, evaluation: Evaluation, config: tf.Conf
                 step, metrics = int(session.run(tf.train.get_global_step())), evaluation.run(session)
                 task.state.gauges = metrics
                 if tracker.is_best(metrics):
-                    best.save(session, step, metrics, final=False)
+                    best.save(session, lambda: (step, metrics), final=False)  # noqa: B023 (called at once)
                     task.state.metrics = {f"best_{name}": value for name, value in (metrics | {"step": step}).items()}
                 print(f"step {step:,}:", ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+                if settings.early_stop and tracker.nans == MOST_NANS:
+                    raise JobError(f"--early_stop cannot act: {tracker.name} was NaN in all {MOST_NANS} evaluations")
                 if tracker.misses == settings.early_stop and not last:
                     task.note(f"stopping early: {tracker.name} has not improved in {tracker.misses} evaluations")
                     task.update(early_stop=True)
             elif last:
-                break
+                task.progress.evaluated()
+                return True
             else:
                 time.sleep(POLL_SECONDS)
-    task.progress.leave()
+    return False
 
 
 def _load(session: tf.Session, saver: tf.train.Saver, prefix: str) -> bool:
@@ -66,23 +66,3 @@ def _load(session: tf.Session, saver: tf.train.Saver, prefix: str) -> bool:
             raise
         return False
     return True
-
-
-class _BestMetricTracker:
-    def __init__(self) -> None:
-        self.name: str = settings.best_metric or ""
-        self.misses = 0
-        self._best: float | None = None
-
-    def is_best(self, metrics: dict[str, Any]) -> bool:
-        if not metrics:
-            raise DataError("an evaluator needs test data: give --eval_data")
-        self.name = self.name or next(iter(metrics))
-        if self.name not in metrics:
-            raise UsageError(f"--best_metric is {self.name}, but the job measures {', '.join(metrics)}")
-        score = metrics[self.name] * (-1 if _LOWER_IS_BETTER.search(self.name) else 1)
-        if self._best is None or score > self._best:
-            self._best, self.misses = score, 0
-        else:
-            self.misses += 1
-        return not self.misses

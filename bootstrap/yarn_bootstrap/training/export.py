@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -59,11 +58,12 @@ class Export:
             if origin.items() <= exports.about(newest).items():
                 return newest
         defaults = {name: _plain(features[name]) for name in self._part.features if name in features}
-        about = {**origin, "defaults": defaults}
-        about |= {"record": record.locate(task.state.ckp_dir, task.run_info.run_id)} if task else {}
-        ours = f".unfinished-{origin['run'] or uuid.uuid4().hex}"
-        with _removing(storage.join(export_dir, ours)) as folder:  # with whatever a lost chief of this run left there
-            stage = staging.hidden_name(folder)
+        run_record = record.locate(task.state.ckp_dir, task.run_info.run_id) if task else None
+        about = {**origin, "defaults": defaults} | ({"record": run_record} if task else {})
+        staging.sweep(export_dir, record.is_over)
+        with _removing(staging.Stage(export_dir, origin["run"] or "")) as ours:  # with what a lost chief left there
+            ours.open(record=run_record)
+            stage = staging.hidden_name(ours.uri)
             self._build(session, checkpoint_prefix, stage)
             documents.write(storage.join(stage, exports.ABOUT), exports.ABOUT_VERSION, about)
             if task:
@@ -113,15 +113,14 @@ class Export:
 
 
 @contextlib.contextmanager
-def _removing(folder: str) -> Iterator[str]:
+def _removing(stage: staging.Stage) -> Iterator[staging.Stage]:
     """A chief that has been replaced leaves the folder alone, since its successor may be writing there."""
     try:
-        yield folder
+        yield stage
     finally:
         if task := context.find_current():
             task.fencing.confirm()
-        if storage.stat(folder):
-            storage.remove(folder, recursive=True)
+        stage.remove()
 
 
 class _Copier(tf.train.Saver):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.errors import JobError, UsageError
-from yarn_bootstrap.job_flags import FLAGS, refuse
+from yarn_bootstrap.job_flags import FLAGS, refuse, settings
 from yarn_bootstrap.protocol.messages import EVALUATOR, Phase
 from yarn_bootstrap.task import tf_patches
 from yarn_bootstrap.task.context import TaskContext
@@ -50,7 +50,7 @@ def busy(task: TaskContext) -> Iterator[None]:
 
 def refuse_unused_selection(task: TaskContext) -> None:
     if not stream.inputs_of(task):
-        refuse("it takes no batches from `open_data`", "where", "columns", "require_success")
+        refuse("it takes no batches from `open_data`", "where", "columns", "require_success", "max_skipped_share")
 
 
 @contextlib.contextmanager
@@ -79,10 +79,9 @@ def training_session(
         refuse("that needs an evaluator: add --evaluator before the `--`", "early_stop", "best_metric")
     elif not evaluation:
         raise UsageError("--evaluator needs a job that gives `self.session` an evaluation")
-    task.update(managed_session=True, in_session=True, last_step=last_step)
+    task.update(managed_session=True, in_session=True, last_step=last_step, needs_evaluator=bool(settings.early_stop))
     if task.role == EVALUATOR and evaluation:
-        evaluator.watch_checkpoints(task, evaluation, config)
-        raise Leaving(Phase.LEFT if task.desired.finish else Phase.DONE)
+        raise Leaving(Phase.DONE if evaluator.watch_checkpoints(task, evaluation, config) else Phase.LEFT)
     steps = StepHook(
         task,
         rule or UpdateRule(task),

@@ -36,12 +36,12 @@ class StepHook(tf.train.SessionRunHook):
         self._train_metrics = TrainMetrics(task.state, metrics)
         self._rule, self.inputs = rule, inputs
         self._timing = Timing(task.state, uses_ps=task.has_ps and rule.calls_ps)
-        self._told = self._trains = False
+        self.told = self._trains = False
         self._known: dict[int, tuple[Any, bool]] = {}
 
     @property
     def interrupted(self) -> bool:
-        return self._told or self.inputs.interrupted
+        return self.told or self.inputs.interrupted
 
     def read(self, session: tf.Session) -> int:
         self._task.state.step = int(session.run(self.variable))
@@ -107,8 +107,8 @@ class StepHook(tf.train.SessionRunHook):
         if step + 1 >= self._last and not self._rule.knows_step:  # it may have been read before this run added to it
             self._rule.flush()
             self.read(run.session)
-        self._told = self._task.desired.finish and not self.reached_last()
-        if self._told or self.reached_last():
+        self.told = self._task.desired.finish and not self.reached_last()
+        if self.told or self.reached_last():
             self.inputs.stop()
             run.request_stop()
 

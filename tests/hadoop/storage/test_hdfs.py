@@ -7,8 +7,10 @@ import sys
 import hdfs_native
 import pytest
 
+from support.records import open_reader
 from yarn_bootstrap import storage
-from yarn_bootstrap.errors import StorageUnavailable
+from yarn_bootstrap.data.tables.directory import find_parts
+from yarn_bootstrap.errors import DataError, StorageUnavailable
 from yarn_bootstrap.storage import files, retry
 
 BLOCKS = random.Random(1).randbytes(3 * 2**20 + 17)
@@ -43,6 +45,47 @@ def test_viewfs(hdfs_dir, site):
     assert storage.read_bytes(f"{hdfs_dir}/file") == b"x"
 
 
+def test_viewfs_with_the_default_table_a_link_with_no_port_and_a_foreign_one(hdfs_dir, site):
+    links = {"./data": hdfs_dir, "./portless": "hdfs://127.0.0.1/x", "./data/local": "file:///tmp", "./h": "hdfs:///x"}
+    site({"fs.defaultFS": "viewfs:///"} | {f"fs.viewfs.mounttable.default.link{k}": to for k, to in links.items()})
+    storage.write_bytes(storage.qualify("/data/localities", True), b"x")
+    assert storage.read_bytes(f"{hdfs_dir}/localities") == b"x"
+    with pytest.raises(OSError, match=r"/data/local/ is mounted from file:///tmp.*viewfs:///data/local/a"):
+        storage.stat("viewfs:///data/local/a")
+
+
+def test_a_default_acl_takes_the_place_of_the_umask(hadoop, hdfs_dir):
+    native, team = hdfs_native.Client(hadoop.default_fs), f"{path_of(hdfs_dir)}/team"
+    native.mkdirs(team)
+    native.modify_acl_entries(team, [hdfs_native.AclEntry("group", "default", "rwx", "team")])
+    storage.makedirs(f"{hdfs_dir}/team/folder")
+    for folder in ("team", "team/new/deep", "plain"):
+        storage.write_bytes(f"{hdfs_dir}/{folder}/file", b"x")
+    made = ("team/folder", "team/file", "team/new/deep/file", "plain/file")
+    modes = [native.get_file_info(f"{path_of(hdfs_dir)}/{name}").permission & 0o777 for name in made]
+    assert modes == [0o775, 0o664, 0o664, 0o644]  # with an ACL, the group's bits are its mask
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/**/part-*", "/*/*"])
+def test_another_users_hidden_folder_is_not_entered(hadoop, hdfs_dir, monkeypatch, pattern):
+    for name in ("day=1/part-0", ".hive-staging/part-0", "day=1/_temporary/part-0"):
+        storage.write_bytes(f"{hdfs_dir}/{name}", b"id\n" + b"1\n" * 50)
+    for hidden in (".hive-staging", "day=1/_temporary"):
+        hdfs_native.Client(hadoop.default_fs).set_permission(f"{path_of(hdfs_dir)}/{hidden}", 0o700)
+    monkeypatch.setenv("HADOOP_USER_NAME", "guest")
+    assert [file.uri for file in find_parts(hdfs_dir + pattern).train] == [f"{hdfs_dir}/day=1/part-0"]
+
+
+def test_a_listed_file_may_be_appended_to_but_not_replaced(hdfs_dir):
+    storage.write_bytes(uri := f"{hdfs_dir}/ids.csv", b"id\n" + b"1\n" * 50)
+    reader = open_reader(hdfs_dir, skip_bad=True)
+    files.append(uri, b"2\n")
+    assert sum(chunk.rows for chunk in reader.read(0)) == 50
+    storage.write_bytes(uri, b"id\n" + b"22\n" * 50, overwrite=True)
+    with pytest.raises(DataError, match=f"{uri}\n  It changed"):
+        list(reader.read(0))
+
+
 def test_denied_permission_names_the_user_and_has_no_java_trace(hadoop, hdfs_dir, in_new_process):
     hdfs_native.Client(hadoop.default_fs).set_permission(path_of(hdfs_dir), 0o755)
     said = in_new_process(f"storage.write_bytes('{hdfs_dir}/file', b'x')", HADOOP_USER_NAME="guest")
@@ -60,7 +103,11 @@ def test_a_panic_becomes_an_ordinary_error(hdfs_dir):
 def test_exiting_soon_after_a_write_does_not_abort(hdfs_dir):
     code = f"""if True:
         import time
-        from yarn_bootstrap import storage
+        from support.records import open_reader
+from yarn_bootstrap import storage
+from yarn_bootstrap.data.tables.directory import find_parts
+from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.storage import files
         class SlowToGo:
             def __del__(self, sleep=time.sleep): sleep(1)
         slow = SlowToGo()

@@ -136,7 +136,7 @@ def test_calls_to_the_file_system_do_not_grow_with_the_files(tmp_path, monkeypat
         real = getattr(storage, name)
         monkeypatch.setattr(storage, name, lambda *args, real=real, **more: calls.append(args) or real(*args, **more))
     counts = []
-    for files in (10, 300):
+    for files in (300, 600):  # more than get a checksum
         read = make(tmp_path / str(files), *(f"day={n % 7}/part-{n}" for n in range(files)))
         calls.clear()
         assert len(make_plan(find_parts(read).train).splits) == files

@@ -19,11 +19,12 @@ def finish(order, run_id, parts):
     """What a chief does, alone."""
     destination = Destination(order, run_id)
     if not destination.is_published():
+        destination.stage.open(order.dest)
         for number, rows in enumerate(parts):
             if not destination.has_part(number):
                 destination.write_part(number, [(pa.table({"y": rows}), 0) if rows else (None, 1)])
         destination.publish(len(parts))
-    destination.tidy()
+    destination.stage.remove()
 
 
 def rows_in(dest):
@@ -54,7 +55,7 @@ def test_a_kill_at_any_rename_leaves_the_old_result_or_the_new(tmp_path, monkeyp
             finish(order, "new", [[5, 6], [], [7]])
             assert (receipt(order.dest)["records"], receipt(order.dest)["skipped"]) == (3, 1)
         else:
-            Destination(order, "new").tidy()
+            Destination(order, "new").stage.remove()
         assert rows_in(order.dest) == ([5, 6, 7] if comes_back or published else [1, 2, 3, 4])
         assert [path.name for path in folder.iterdir()] == ["scores"]
     assert allowed == 4

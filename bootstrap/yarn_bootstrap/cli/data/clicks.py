@@ -32,15 +32,16 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--rows is at least {TEST_SHARE}, not {args.rows}")
     dest, world = storage.qualify(args.dest, on_cluster=False), World(args.seed)
     folders = {storage.join(dest, f"day={day}"): day for day in args.day} or {dest: None}
+    staging.sweep(dest)  # or what a killed `--day` left would make it look taken
     for folder in folders:
         if (entry := storage.stat(folder)) and (not entry.is_dir or storage.listdir(folder)):
             raise DataError(f"cannot write {folder}: it already exists. Name a new folder or day.")
     for folder, day in folders.items():
         with staging.staging(storage.parent(folder)) as stage:
-            world.write(stage, args.rows, day)
+            world.write(stage.new, args.rows, day)
             if storage.stat(folder):
                 storage.remove(folder)  # only if it is still empty
-            storage.rename(stage, folder)
+            storage.rename(stage.new, folder)
     rows = args.rows * len(folders)
     emit(args, {"dest": dest, "records": rows}, f"wrote {rows:,} synthetic rows to {dest}")
     return 0

@@ -37,9 +37,9 @@ def run(args: argparse.Namespace) -> int:
         with Progress("writing", unit="records") as progress:
             for part, files in parts.items():
                 payloads = _payloads(MnistReader(make_plan(files)), progress)
-                counts[part] = writing.write_records(storage.join(stage, part), payloads)
+                counts[part] = writing.write_records(storage.join(stage.new, part), payloads)
         for part, target in targets.items():
-            storage.rename(storage.join(stage, part), target, args.overwrite)
+            storage.rename(storage.join(stage.new, part), target, args.overwrite)
     text = f"wrote {counts['train']:,} training and {counts['test']:,} test records to {dest}"
     emit(args, {"dest": dest, "records": sum(counts.values()), "parts": counts}, text)
     return 0

@@ -1,16 +1,16 @@
 """Skein's driver, the JVM through which we talk to YARN's ResourceManager, with deadlines and plain errors."""
 
+import contextlib
 import os
 import subprocess
-import tempfile
 import threading
 import warnings
 import weakref
-from pathlib import Path
 from typing import Any
 
 import skein
 
+from yarn_bootstrap import scratch
 from yarn_bootstrap.client.yarn import preflight
 from yarn_bootstrap.errors import ClusterError, UsageError
 from yarn_bootstrap.protocol import rpc
@@ -46,7 +46,10 @@ class Driver:
         preflight.find_yarn()
         self._login, self._proxy_user = hadoop_user.keytab_login() or (None, None), hadoop_user.proxy_user()
         rpc.bypass_proxies()
-        self._log = tempfile.NamedTemporaryFile(prefix="skein-driver-", suffix=".log")  # noqa: SIM115 (lives as long as we do)
+        held = contextlib.ExitStack()
+        self._log = held.enter_context(scratch.folder()) / "driver.log"
+        self._log.touch()
+        weakref.finalize(self, held.close)
         self._result: _Client | Exception | None = None
         self._starting = threading.Thread(target=self._start, daemon=True)
         if not self._proxy_user:
@@ -64,7 +67,7 @@ class Driver:
         try:
             with warnings.catch_warnings(action="ignore"):  # its notice that it has made a certificate
                 security = skein.Security.from_default()
-            self._result = _Client(None, security, *self._login, log=self._log.name)
+            self._result = _Client(None, security, *self._login, log=str(self._log))
             weakref.finalize(self, _end, self._result)
         except (skein.SkeinError, ClusterError, OSError, subprocess.CalledProcessError) as error:
             self._result = error
@@ -79,7 +82,7 @@ class Driver:
         if not isinstance(self._result, _Client):
             preflight.yarn()
             cause = self._result or f"it was not ready after {START_SECONDS} s"
-            log = [line for line in Path(self._log.name).read_text().splitlines() if not line.startswith("\t")]
+            log = [line for line in self._log.read_text().splitlines() if not line.startswith("\t")]
             raise ClusterError(
                 "\n  ".join([f"cannot start Skein's driver, which needs Java and Hadoop: {cause}", *log[-6:]])
             )

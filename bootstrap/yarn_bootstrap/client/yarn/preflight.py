@@ -1,15 +1,16 @@
 """What usually goes wrong between a user and a cluster. A check says what it found, or raises with the remedy."""
 
 import datetime
+import itertools
 import os
 import re
 import shutil
 import time
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 import skein
-from cryptography import x509
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import ClusterError, UsageError
@@ -18,6 +19,7 @@ from yarn_bootstrap.storage import hadoop_conf, hadoop_user, tokens
 from yarn_bootstrap.waiting import run_program
 
 CALL_SECONDS = 60
+FOLDERS_TRIED = 20  # of the data, for an encryption zone
 CACHE_FOLDER = ".yarn-bootstrap/cache"  # in the user's home on the default file system
 DEFAULT_MIB = int(Placement.worker_memory)
 
@@ -86,6 +88,8 @@ def login() -> str:
 
 
 def certificate() -> str:
+    from cryptography import x509  # only here: its wheel may need a newer glibc than the nodes that run `probe` have
+
     folder = Path(skein.properties.config_dir)
     remedy = f"Remove skein.crt and skein.pem from {folder}, and new ones are made."
     if skein.properties.application_id or not (folder / "skein.crt").exists():
@@ -122,6 +126,23 @@ def home(write: bool = True) -> str:
             f"  An administrator can make it yours: hdfs dfs -mkdir -p {folder}; hdfs dfs -chown USER {folder}"
         ) from error
     return f"{folder} can be written"
+
+
+def encryption_zones(read: Iterable[str], written: Iterable[str | None]) -> None:
+    """With Kerberos a container has only tokens, and the default client cannot give a KMS one."""
+    settings = hadoop_conf.load()
+    if not (hadoop_user.is_secure(settings) and settings.keys() & hadoop_conf.KEY_PROVIDERS):
+        return
+    from yarn_bootstrap.storage import zones
+
+    one_a_folder = list({storage.parent(uri): uri for uri in read}.values())
+    some = one_a_folder[:: max(1, len(one_a_folder) // FOLDERS_TRIED)] + one_a_folder[-1:]
+    found = itertools.chain(filter(zones.holds_file, some), filter(zones.holds_folder, filter(None, written)))
+    if uri := next(found, None):
+        raise UsageError(
+            f"{uri} is in an encryption zone, which containers cannot use through the default HDFS client.\n"
+            f"  Set {hadoop_user.CLIENT}=libhdfs."
+        )
 
 
 def queue_names(client: skein.Client) -> str:

@@ -12,17 +12,18 @@ from typing import Any
 import skein
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.client.yarn import preflight, spec
+from yarn_bootstrap.client.yarn import master_exit, preflight, spec
 from yarn_bootstrap.client.yarn.driver import Driver
 from yarn_bootstrap.errors import BootstrapError, ClusterError, UsageError
 from yarn_bootstrap.packaging.code import prepare_code
 from yarn_bootstrap.packaging.environment import prepare_environment
-from yarn_bootstrap.protocol.config import Placement
+from yarn_bootstrap.packaging.site_files import prepare_site
+from yarn_bootstrap.protocol.config import Placement, RunConfig
 from yarn_bootstrap.protocol.skein_app import Application, own_host
 from yarn_bootstrap.waiting import run_program, wait_for
 
 GLIBC = "2.28"  # what pyarrow's wheel needs
-OLD_GLIBC = 88  # an exit code, like spec.NO_PYTHON
+OLD_GLIBC = 88  # an exit code, like those of `master_exit`
 IMPORT_SECONDS = 300
 
 Finding = dict[str, Any]
@@ -41,9 +42,12 @@ def on_a_node(driver: Driver, placement: Placement, seconds: float) -> list[Find
     cache = storage.qualify(preflight.CACHE_FOLDER, on_cluster=True)
     code, environment = prepare_code(None, [], True, cache, False), prepare_environment(placement.env, cache, False)
     oldest = f"$({{ echo {GLIBC}; getconf GNU_LIBC_VERSION | cut -d' ' -f2; }} | sort -V | head -1)"
-    script = f'[ "{oldest}" = {GLIBC} ] || exit {OLD_GLIBC}\n{spec.master_prelude(environment, code, {})}'
+    script = f'[ "{oldest}" = {GLIBC} ] || exit {OLD_GLIBC}\n'
+    script += spec.master_prelude(environment, code, RunConfig().task_variables)
     script += f"exec {shlex.quote(environment.python)} -m yarn_bootstrap.launch.probe {shlex.quote(cache)}\n"
-    master = skein.Master(skein.Resources(preflight.DEFAULT_MIB, 1), script, spec.archives(environment, code))
+    master = skein.Master(
+        skein.Resources(preflight.DEFAULT_MIB, 1), script, spec.archives(environment, code, prepare_site(cache, False))
+    )
     app_id = driver.client.submit(spec.application("doctor", placement, master=master))
 
     def ended() -> Any:
@@ -60,8 +64,8 @@ def on_a_node(driver: Driver, placement: Placement, seconds: float) -> list[Find
     if f"exit code {OLD_GLIBC}," in report.diagnostics:
         remedy = "Use --node-label to choose newer nodes, or give --env an environment from conda."
         raise UsageError(f"{report.host} has a glibc older than {GLIBC}, which pyarrow's wheel needs.\n  {remedy}")
-    if cause := spec.explain_exit(report.diagnostics, report.host, environment.python):
-        raise UsageError(cause.replace(". ", ".\n  "))
+    if cause := master_exit.explain(report, environment.python):
+        raise cause
     raise ClusterError(f"the container failed: {report.diagnostics.strip()}\n  See: yarn-bootstrap logs {app_id}")
 
 
@@ -85,7 +89,7 @@ def _hdfs(folder: str) -> str:
         storage.read_bytes(uri)
         storage.remove(uri)
     except OSError as error:
-        remedy = "A container needs HADOOP_CONF_DIR from its NodeManager: see yarn.nodemanager.env-whitelist."
+        remedy = "Containers use this machine's Hadoop settings, so the addresses in those must hold on the nodes too."
         raise ClusterError(f"{own_host()} cannot use HDFS: {error}\n  {remedy}") from error
     return f"{own_host()} wrote and read a file"
 

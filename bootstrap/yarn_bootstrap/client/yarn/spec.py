@@ -1,6 +1,7 @@
 """Builds the Skein spec that `submit` sends. yarn-app/ymnist.yaml is the same, written by hand."""
 
 import json
+import math
 import re
 import shlex
 from collections.abc import Mapping
@@ -9,8 +10,9 @@ from typing import Any
 
 import skein
 
+from yarn_bootstrap.client.yarn import master_exit
 from yarn_bootstrap.errors import UsageError
-from yarn_bootstrap.packaging import provenance
+from yarn_bootstrap.packaging import provenance, site_files
 from yarn_bootstrap.packaging.environment import Environment
 from yarn_bootstrap.protocol.config import Placement, RunConfig
 from yarn_bootstrap.protocol.messages import ROLES, WORKER
@@ -18,9 +20,9 @@ from yarn_bootstrap.protocol.skein_app import LINKS_ENV
 from yarn_bootstrap.storage import hadoop_conf, hadoop_user
 
 MASTER_MIB = 1024  # for Skein's JVM and the supervisor
+MASTER_VIRTUAL_MIB = 4300  # what those two map
 TENSORBOARD_MIB = 512
 GROWTH = 4  # the default cap on a task's memory, as a multiple of what was asked for
-NO_PYTHON, NO_PACKAGE = 86, 87  # exit codes of the master's script, which Skein passes on when nothing else can speak
 _FILE_SYSTEM = re.compile(r"\b(?:hdfs|viewfs)://[\w.:\[\]-]+(?![\w@{$])")
 
 
@@ -37,15 +39,28 @@ def memory_sizes(role: str, placement: Placement) -> list[int]:
     return sizes
 
 
+def master_memory(config: RunConfig) -> int:
+    """Unlike a task, the master cannot return with more. YARN checks virtual memory unless it is told not to."""
+    settings = hadoop_conf.load(("yarn-site.xml",))
+    largest = int(settings.get("yarn.scheduler.maximum-allocation-mb", 0)) or math.inf
+    if config.master_memory and int(config.master_memory) > largest:
+        raise UsageError(f"--master-memory is {config.master_memory} MiB, but the largest container has {largest} MiB")
+    mib = MASTER_MIB
+    if settings.get("yarn.nodemanager.vmem-check-enabled", "true").lower() == "true":
+        mib = max(mib, math.ceil(MASTER_VIRTUAL_MIB / float(settings.get("yarn.nodemanager.vmem-pmem-ratio", 2.1))))
+    return int(config.master_memory or min(mib + TENSORBOARD_MIB * config.tensorboard, largest))
+
+
 def build(
     config: RunConfig,
     environment: Environment,
     code: str | None,
+    site: str,
     extra: Mapping[str, skein.File],
     known: Mapping[str, Any],
 ) -> skein.ApplicationSpec:
     """`extra` has the user's own files, and `known` is for the run's provenance."""
-    files, python = archives(environment, code) | dict(extra), shlex.quote(environment.python)
+    files, python = archives(environment, code, site) | dict(extra), shlex.quote(environment.python)
     job = f"code/job/{Path(config.entry_point).name}" if config.is_file else config.entry_point
     master = shlex.join(config.to_master(job))
     variables = config.task_variables | {provenance.VARIABLE: json.dumps(known)}
@@ -70,7 +85,7 @@ def build(
         file_systems=sorted({*named, *config.file_system} - {hadoop_conf.default_fs().rstrip("/")}),
         services=services,
         master=skein.Master(
-            resources=skein.Resources(MASTER_MIB + TENSORBOARD_MIB * config.tensorboard, 1),
+            resources=skein.Resources(master_memory(config), 1),
             script=f"{master_prelude(environment, code, variables)}exec {python} -m yarn_bootstrap {master}\n",
             files=files,
             env=LINKS_ENV,
@@ -81,7 +96,7 @@ def build(
 def application(name: str, placement: Placement, **parts: Any) -> skein.ApplicationSpec:
     """Only its owner may see or end it, unless others are named. One who acts for the owner may too."""
     proxied = hadoop_user.proxy_user()
-    acting = [re.split("[/@]", hadoop_user.principal())[0]] if proxied else []
+    acting = [hadoop_user.short_name(hadoop_user.principal(), hadoop_conf.load())] if proxied else []
     viewers, modifiers = ([*filter(None, acting), *each] for each in (placement.allow_view, placement.allow_modify))
     users, groups = (
         [
@@ -97,28 +112,18 @@ def application(name: str, placement: Placement, **parts: Any) -> skein.Applicat
     )
 
 
-def archives(environment: Environment, code: str | None) -> dict[str, skein.File]:
+def archives(environment: Environment, code: str | None, site: str) -> dict[str, skein.File]:
     """Private, so that each node keeps them for this user's next application."""
-    named = {"environment": environment.archive, "code": code}
+    named = {"environment": environment.archive, "code": code, site_files.NAME: site}
     return {name: skein.File(uri, "archive", "private") for name, uri in named.items() if uri}
 
 
 def master_prelude(environment: Environment, code: str | None, variables: Mapping[str, str]) -> str:
-    python = shlex.quote(environment.python)
-    checks = f"[ -x {python} ] || exit {NO_PYTHON}\n{python} -c 'import yarn_bootstrap' || exit {NO_PACKAGE}\n"
-    return _exports(code, variables) + checks
-
-
-def explain_exit(diagnostics: str, host: str, python: str) -> str | None:
-    if f"exit code {NO_PYTHON}," in diagnostics:
-        return f"{host} has no {python}. Check --env."
-    if f"exit code {NO_PACKAGE}," in diagnostics:
-        return f"{python} on {host} cannot import yarn_bootstrap. Install it there, or leave out --env."
-    return None
+    return _exports(code, variables) + master_exit.checks(environment.python)
 
 
 def _exports(code: str | None, variables: Mapping[str, str]) -> str:
     """Not the spec's `env`: YARN would let a shell expand those values, and copy them into the container's logs."""
     lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
     rest = ":$PYTHONPATH" if variables.get("PYTHONPATH") else ""
-    return "".join(lines) + (f'export PYTHONPATH="$PWD/code/lib{rest}"\n' if code else "")
+    return site_files.SCRIPT + "".join(lines) + (f'export PYTHONPATH="$PWD/code/lib{rest}"\n' if code else "")

@@ -1,11 +1,10 @@
 """Sends a run to YARN."""
 
-import tempfile
 from pathlib import Path
 
 import skein
 
-from yarn_bootstrap import storage
+from yarn_bootstrap import scratch, storage
 from yarn_bootstrap.client import registry
 from yarn_bootstrap.client.connection import Connection
 from yarn_bootstrap.client.interrupts import Interrupts
@@ -14,15 +13,16 @@ from yarn_bootstrap.client.yarn.connection import YarnConnection
 from yarn_bootstrap.client.yarn.driver import Driver, shared
 from yarn_bootstrap.data.tables.directory import check_data
 from yarn_bootstrap.errors import ClusterError, UsageError
-from yarn_bootstrap.packaging import provenance
+from yarn_bootstrap.packaging import provenance, site_files
 from yarn_bootstrap.packaging.code import local_paths, prepare_code
 from yarn_bootstrap.packaging.environment import prepare_environment
 from yarn_bootstrap.packaging.extra_files import prepare_files
 from yarn_bootstrap.packaging.job_lookup import check_job, require_tensorflow
 from yarn_bootstrap.progress import say
 from yarn_bootstrap.protocol import job_args
-from yarn_bootstrap.protocol.config import RunConfig
+from yarn_bootstrap.protocol.config import RUNS_FOLDER, RunConfig
 from yarn_bootstrap.rundir import record
+from yarn_bootstrap.storage import hadoop_user, staging
 from yarn_bootstrap.ui import tensorboard
 
 
@@ -38,11 +38,12 @@ def submit(config: RunConfig, interrupts: Interrupts, claims_name: bool = True) 
             _check_directory(config)
             _check_nodes(driver, application)
             interrupts.is_immediate = False  # from here on there is an application, which must not be left behind
-            return _send(driver, application, python)
+            return _send(driver, application, python, _directory(config))
 
         if not (config.name and claims_name):
             return send()
         shipped = {name: each.source for name, each in application.master.files.items()}
+        del shipped[site_files.NAME]  # a changed setting of the cluster is no new work
         return idempotency.submit(
             driver, application, fingerprint.of(config, python, shipped, inputs), config.again, send
         )
@@ -57,31 +58,46 @@ def dry_run(config: RunConfig) -> skein.ApplicationSpec:
 
 def _check(config: RunConfig) -> dict[str, int]:
     """Refuse what is sure to fail, before anything is uploaded. Returns the sizes of the input files."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch.folder() as temporary:
         # Whether another environment has a module, only the master can tell.
-        check_job(config.entry_point, local_paths(config.code, Path(scratch)), may_be_absent=bool(config.env))
+        check_job(config.entry_point, local_paths(config.code, temporary), may_be_absent=bool(config.env))
     if not config.env:
-        require_tensorflow()
+        require_tensorflow(config.gpus > 0)
     if not config.env and config.tensorboard:
         tensorboard.require()
     for role in (role for role, count in config.counts.items() if count):
         spec.memory_sizes(role, config)
-    return check_data(*job_args.data_flags(config.job_args, on_cluster=True))
+    spec.master_memory(config)
+    inputs = check_data(*job_args.data_flags(config.job_args, on_cluster=True))
+    if config.task_variables.get(hadoop_user.CLIENT) != "libhdfs":
+        written = _directory(config) or storage.qualify(RUNS_FOLDER, on_cluster=True)
+        preflight.encryption_zones(
+            inputs, [written, job_args.path_flag(config.job_args, "export_dir", on_cluster=True)]
+        )
+    return inputs
+
+
+def _directory(config: RunConfig) -> str | None:
+    return job_args.path_flag(config.job_args, "ckp_dir", on_cluster=True)
 
 
 def _check_directory(config: RunConfig) -> None:
-    if ckp_dir := job_args.path_flag(config.job_args, "ckp_dir", on_cluster=True):
+    if ckp_dir := _directory(config):
         record.refuse_if_live(ckp_dir, record.find(ckp_dir))
 
 
 def _prepare(config: RunConfig, dry_run: bool) -> tuple[skein.ApplicationSpec, str]:
     """Upload what the cluster lacks, unless it is a dry run. Returns the spec, and the Python that it runs."""
     cache = storage.qualify(preflight.CACHE_FOLDER, on_cluster=True)
+    if not dry_run:
+        staging.remove_temporary_files(cache, staging.DAY_SECONDS)
     extra = prepare_files(config.file, config.archive, cache, dry_run)
     code = prepare_code(Path(config.job) if config.is_file else None, config.code, True, cache, dry_run)
     environment = prepare_environment(config.env, cache, dry_run)
     known = provenance.of_config(config, True) | {"archives": {"code": code, "environment": environment.archive}}
-    return spec.build(config, environment, code, extra, known), environment.python
+    return spec.build(
+        config, environment, code, site_files.prepare_site(cache, dry_run), extra, known
+    ), environment.python
 
 
 def _check_nodes(driver: Driver, application: skein.ApplicationSpec) -> None:
@@ -104,14 +120,14 @@ def _check_nodes(driver: Driver, application: skein.ApplicationSpec) -> None:
             )
 
 
-def _send(driver: Driver, application: skein.ApplicationSpec, python: str) -> Connection:
+def _send(driver: Driver, application: skein.ApplicationSpec, python: str, ckp_dir: str | None) -> Connection:
     try:
         app_id = driver.client.submit(application)
     except ClusterError as error:
         if "queue" in str(error).lower():
             preflight.queue(driver.client, application.queue)  # only now, since a scheduler may make or map a queue
         raise
-    entry = registry.Entry(app_id, application.name, python=python)
+    entry = registry.Entry(app_id, application.name, ckp_dir=ckp_dir, python=python)
     say(f"{entry.name} is submitted as {entry.id}")
     entry.save()
     return YarnConnection(entry, driver)

@@ -107,7 +107,7 @@ def _stripes(source: Source, file: Any, split: Split, names: list[str], wanted: 
                 stripe = file.read_stripe(index, names)
                 stripe.validate(full=True)
         except Unreadable as error:
-            yield Damage(place, str(error))
+            yield Damage(place, str(error), estimate=file.nrows // file.nstripes)
         else:
             yield from _blocks_of(stripe, wanted, place)
 

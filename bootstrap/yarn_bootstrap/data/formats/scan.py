@@ -1,6 +1,7 @@
 """Turns a split of a file in any format into blocks of records."""
 
-from collections.abc import Callable, Generator, Iterator
+import heapq
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 from yarn_bootstrap.data.blocks import (
     Block,
@@ -14,12 +15,18 @@ from yarn_bootstrap.data.files import DataFile, Split
 from yarn_bootstrap.data.formats import table
 from yarn_bootstrap.data.formats.source import Source
 
+FILES_TRIED = 20
+
 
 class Scanner:
-    """Reads the `wanted` features as they are stored. Several threads may scan at once."""
+    """Reads the `wanted` features as they are stored. Several threads may scan at once.
 
-    def __init__(self, options: ReadOptions, wanted: Wanted = None) -> None:
-        self._options, self._wanted = options, wanted
+    If bad records are to be skipped, give the data's `files`: they tell how many records an unreadable one held.
+    """
+
+    def __init__(self, options: ReadOptions, wanted: Wanted = None, files: Sequence[DataFile] = ()) -> None:
+        self._options, self._wanted, self._files = options, wanted, files
+        self._density: float | None = None  # records to a byte
         self._scans: dict[str, table.Scan] = {}
 
     def scan(
@@ -42,4 +49,14 @@ class Scanner:
         except Unreadable as error:
             cause = source.blame(error)
             if not split.start:  # so that a file which cannot even be opened counts once
-                yield Damage(Place(), cause)
+                yield Damage(Place(), cause, estimate=self._records_in(source.file))
+
+    def _records_in(self, unreadable: DataFile) -> int:
+        """By a sound file that is about as large, and so costs no more to read."""
+        if self._density is None:
+            others = (file for file in self._files if file.size and file != unreadable)
+            alike = heapq.nsmallest(FILES_TRIED, others, key=lambda file: abs(file.size - unreadable.size))
+            plain = Scanner(self._options, self._wanted)
+            densities = (sum(b.rows for b in plain.scan(file) if isinstance(b, Block)) / file.size for file in alike)
+            self._density = next(filter(None, densities), 0.0)
+        return round(self._density * unreadable.size)

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, cast
 
 from yarn_bootstrap import storage
+from yarn_bootstrap.data import changes
 from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats import compression
 from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.storage import uris
 
 HEAD_BYTES = 4096
+MOST_DEFLATED = 1032  # the highest ratio that gzip reaches
 
 
 class Source(io.RawIOBase):
@@ -19,13 +22,14 @@ class Source(io.RawIOBase):
         self.file, self.size = file, file.size
         self.codec: str | None = None
         self.kind = ""  # the name of its format
-        self.failure: OSError | None = None
+        self.failure: OSError | DataError | None = None
         self._position, self._head = 0, b""
-        self._input = None
+        self._input, self._is_local = None, uris.split(file.uri)[0] in ("", "file")
         try:
             self._input = storage.open_input(file.uri)
         except FileNotFoundError as error:
-            raise DataError(f"cannot read {file.uri}\n  It was removed after the files were listed.") from error
+            raise changes.changed(file, "was removed") from error
+        changes.check(file)
 
     @property
     def stream(self) -> BinaryIO:
@@ -62,11 +66,13 @@ class Source(io.RawIOBase):
             if len(data) < size:
                 self._input.seek(self._position + len(data))
                 data += self._input.read(size - len(data))
-        except OSError as error:
+                if self._is_local:  # an open file on HDFS keeps its blocks, and one here can be written over
+                    changes.check(self.file)
+            if len(data) < size:
+                raise changes.changed(self.file, "became shorter")
+        except (OSError, DataError) as error:
             self.failure = error
             raise
-        if len(data) < size:
-            raise DataError(f"cannot read {self.file.uri}\n  It became shorter after the files were listed.")
         self._position += size
         return data
 
@@ -91,6 +97,19 @@ class Source(io.RawIOBase):
             for offset in range(start, end, compression.PIECE_BYTES):
                 self.seek(offset)
                 yield self.read(min(compression.PIECE_BYTES, end - offset))
+
+    def records_after(self, records: int, offset: int, cause: str) -> int:
+        """About how many follow damage in a compressed file, by the `records` in its first `offset` bytes."""
+        if not (self.codec and offset) or compression.CUT_OFF in cause:
+            return 0
+        ahead = 0 if self.codec == "hadoop" else min(self._position, compression.PIECE_BYTES)  # it lies in there
+        read = self._position - ahead / 2
+        content = offset * self.size / max(1, read)
+        if self.codec == "gzip":  # it ends with the size of its last member, which is mostly its only one
+            self.seek(-4, io.SEEK_END)
+            stated = int.from_bytes(self.read(4), "little")
+            content = stated if max(offset, self.size / 2) <= stated <= MOST_DEFLATED * self.size else content
+        return round(records * (content - offset) / offset)
 
     def read_head(self) -> bytes:
         self.seek(0)

@@ -110,7 +110,8 @@ def _lines(source: Source, options: ReadOptions, split: Split, damage: list[Dama
     except Unreadable as error:
         number = None if split.start and split.first is None else line.number + 1
         place = Place(None, line.offset + len(line.text.encode(errors="replace")), number, source.note)
-        damage.append(Damage(place, source.blame(error)))
+        cause = source.blame(error)
+        damage.append(Damage(place, cause, estimate=source.records_after(line.number, place.offset, cause)))
 
 
 def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:

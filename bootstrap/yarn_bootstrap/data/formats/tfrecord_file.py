@@ -1,6 +1,7 @@
 """Cuts a TFRecord file into splits, and reads a split as blocks."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -20,6 +21,8 @@ from yarn_bootstrap.data.formats import examples, tfrecord
 from yarn_bootstrap.data.formats.fast_examples import ExampleDecoder
 from yarn_bootstrap.data.formats.source import Source
 from yarn_bootstrap.errors import DataError
+
+SAMPLED_RECORDS = 200
 
 
 def cut(source: Source, target: int, searched: int | None) -> list[Split]:
@@ -68,11 +71,13 @@ class _Scanner:
             except Unreadable as error:
                 cause = source.blame(error)
             if source.codec:
-                yield Damage(place, cause)
+                before = (place.record or 1) - 1
+                yield Damage(place, cause, estimate=source.records_after(before, place.offset, cause))
                 return
             _refuse_false_boundary(source, place, end)
             resume = self._resume(source, place.offset, end)
-            yield Damage(place, cause + f" The {resume - place.offset:,} bytes from there cannot be read.")
+            cause += f" The {resume - place.offset:,} bytes from there cannot be read."
+            yield Damage(place, cause, estimate=_records_between(source, place.offset, resume))
             origin = Place(1, resume, note=f", counting records from byte {resume:,}")
 
     @staticmethod
@@ -109,6 +114,20 @@ class _Scanner:
 
 def _place_in(run: tfrecord.Run, first: Place, row: int) -> Place:
     return replace(first.after(row), offset=run.offset_of(row))
+
+
+def _records_between(source: Source, damage: int, resume: int) -> int:
+    """By the sizes of the sound records after them and at the file's start, unless the header tells of just one."""
+    source.seek(damage)
+    header, alone = (
+        source.read(tfrecord.HEADER_BYTES),
+        max(0, resume - damage - tfrecord.FRAME_BYTES).to_bytes(8, "little"),
+    )
+    if header[:8] == alone or any(tfrecord.length_in(each) is not None for each in (header, alone + header[8:])):
+        return 1
+    walks = (itertools.islice(tfrecord.walk(source.stream, at, source.size), SAMPLED_RECORDS) for at in (resume, 0))
+    sizes = [end - start for walk in walks for start, end in itertools.pairwise(walk)]
+    return round((resume - damage) * len(sizes) / sum(sizes)) if sizes else 0
 
 
 def _claimed_end(source: Source, offset: int) -> int:

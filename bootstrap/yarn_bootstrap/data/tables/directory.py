@@ -126,7 +126,7 @@ def _find(data: str | Sequence[str], selection: Selection) -> dict[DataFile, str
             selection.check_columns(partition, entry.uri)
             # In a list of folders, their own names may be what tells train from test.
             shown = f"{storage.name(base)}/{inner}" if len(paths) > 1 and base == path.rstrip("/") else inner
-            found.setdefault(entry.uri, (DataFile(entry.uri, entry.size, partition), shown))
+            found.setdefault(entry.uri, (DataFile(entry.uri, entry.size, partition, mtime=entry.mtime), shown))
         if selection.require_success:
             glob.require_success([entry.uri for entry in entries])
     if passed_over and not found:
@@ -180,7 +180,7 @@ def _pair_idx(found: dict[DataFile, str]) -> dict[DataFile, str]:
             if match[3] and file.uri.removesuffix(".gz") in listed:
                 continue
             labels = next(filter(None, map(storage.stat, names)), None)
-            file = replace(file, labels=DataFile(labels.uri, labels.size) if labels else None)
+            file = replace(file, labels=DataFile(labels.uri, labels.size, mtime=labels.mtime) if labels else None)
         paired[file] = path
     return {file: path for file, path in paired.items() if file.uri not in left_out}
 

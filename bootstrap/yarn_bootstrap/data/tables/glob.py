@@ -1,4 +1,4 @@
-"""Lists what a path or a glob names, without entering the partitions that a Selection rules out."""
+"""Lists what a path or a glob names, without entering hidden folders or the partitions that a Selection rules out."""
 
 import fnmatch
 import re
@@ -46,7 +46,7 @@ class Glob:
         self.matches = [match for match in self.matches if self._admits(match)]
         self.entries = [entry for entry in self.matches if entry.uri != self.base]
         for match in self.matches:
-            self.entries += self._inside(match.uri) if match.is_dir else []
+            self.entries += self._inside(match.uri) if self._may_enter(match) else []
 
     def _admits(self, entry: storage.Entry) -> bool:
         if not self._selection.conditions:
@@ -56,15 +56,17 @@ class Glob:
         self.passed_over += [] if admitted else [folder]
         return admitted
 
+    def _may_enter(self, entry: storage.Entry) -> bool:
+        """A hidden folder may be another user's, such as the one in which Hive stages an insert."""
+        return entry.is_dir and not is_hidden(below(self.base, entry.uri))
+
     def _children(self, folder: str) -> list[storage.Entry]:
         return [child for child in storage.listdir(folder) if not child.is_dir or self._admits(child)]
 
     def _inside(self, folder: str) -> list[storage.Entry]:
-        if not self._selection.conditions:
-            return storage.listdir(folder, recursive=True)
         found = self._children(folder)
         for entry in found:  # the list grows on the way
-            if entry.is_dir and not is_hidden(storage.name(entry.uri)):
+            if self._may_enter(entry):
                 found += self._children(entry.uri)
         return found
 
@@ -86,10 +88,10 @@ class Glob:
             yield entry
         elif names[0] == "**":
             yield from self._match(entry, names[1:])
-            for child in self._children(entry.uri) if entry.is_dir and names[1:] else []:
+            for child in self._children(entry.uri) if self._may_enter(entry) and names[1:] else []:
                 if child.is_dir:
                     yield from self._match(child, names)
-        elif entry.is_dir:
+        elif self._may_enter(entry):
             for child in self._children(entry.uri):
                 if fnmatch.fnmatchcase(storage.name(child.uri), names[0]):
                     yield from self._match(child, names[1:])

@@ -26,7 +26,7 @@ class Report:
 
 def check(files: Sequence[DataFile], options: ReadOptions, progress: Callable[[int], None]) -> Report:
     """`progress` is told how many of the files' bytes have been read."""
-    report, inference, scanner, done = Report(), SchemaInference(), Scanner(options), 0
+    report, inference, scanner, done = Report(), SchemaInference(), Scanner(options, None, files), 0
     partitions, absent = partition_features(files), collections.Counter[str]()
     # The largest file goes first, so that a stray one is blamed for being unlike the rest, and not the reverse.
     largest = max(files, key=lambda file: file.size)
@@ -35,7 +35,7 @@ def check(files: Sequence[DataFile], options: ReadOptions, progress: Callable[[i
         try:
             for block in scanner.scan(file, on_read=functools.partial(_tell, progress, done)):
                 found = inference.take(file, block)
-                report.bad_records += sum(damage.rows for damage in found)
+                report.bad_records += sum(damage.records for damage in found)
                 problems += found[: PROBLEMS_A_FILE - len(problems)]
         except (DataError, PermissionError) as error:
             problems.append(Damage(Place(), " ".join(str(error).split())))

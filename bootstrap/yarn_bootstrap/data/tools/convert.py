@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yarn_bootstrap import storage
+from yarn_bootstrap.data import changes
 from yarn_bootstrap.data.blocks import Block, Cells, Damage, Decoded, ReadOptions, object_array
 from yarn_bootstrap.data.coerce import cast
 from yarn_bootstrap.data.files import DataFile
@@ -43,22 +44,23 @@ def convert(
     progress: Callable[[float, str], None],
 ) -> Result:
     """Convert what `find_files` gave. Train, test and validation files stay apart, under those names."""
-    _refuse_to_replace(dest, list(files), overwrite)
+    files = dict(zip(changes.signed(list(files)), files.values(), strict=True))
     converter = _Converter(list(files), options, skip_bad, progress)
     parts: dict[str, list[DataFile]] = {}
     for file, path in files.items():
         parts.setdefault(part_of(path) or "part", []).append(file)
-    with staging.staging(storage.parent(dest)) as stage:
+    with staging.staging(storage.parent(dest), dest) as stage:
+        _refuse_to_replace(dest, list(files), overwrite)  # only now, since an earlier result may have come back
         counts = []
         for name, part in parts.items():
             counts += writing.write_shards(
-                storage.join(stage, name), converter.payloads(part), gzip=gzip, limit=shard_bytes
+                storage.join(stage.new, name), converter.payloads(part), gzip=gzip, limit=shard_bytes
             )
         if not counts:
             raise DataError(f"the data is empty: there are no sound records in {names_of(file.uri for file in files)}")
-        storage.write_bytes(storage.join(stage, "_SUCCESS"), b"")
+        storage.write_bytes(storage.join(stage.new, "_SUCCESS"), b"")
         _refuse_to_replace(dest, list(files), overwrite)
-        _publish(stage, dest)
+        stage.publish(dest)
     return Result(sum(counts), len(counts), converter.skipped)
 
 
@@ -75,21 +77,6 @@ def _refuse_to_replace(dest: str, files: Sequence[DataFile], overwrite: bool) ->
         raise DataError(f"cannot write {dest}: it already exists. Name a new folder, or give --overwrite.")
 
 
-def _publish(stage: str, dest: str) -> None:
-    if not storage.stat(dest):
-        storage.rename(stage, dest)
-        return
-    old = staging.hidden_name(storage.parent(dest))
-    try:
-        storage.rename(dest, old)
-        storage.rename(stage, dest)
-    except BaseException:
-        if storage.stat(old) and not storage.stat(dest):
-            storage.rename(old, dest)
-        raise
-    storage.remove(old, recursive=True)
-
-
 class _Converter:
     """TFRecords are copied. Tables are read twice, since a column needs one type in all of the output."""
 
@@ -101,7 +88,7 @@ class _Converter:
         self._partitions = partition_features(files)
         options = replace(options, raw=True)
         self._features = self._infer_schema(files, Scanner(options)).features()
-        self._scanner, self._done = Scanner(options, self._features), 0
+        self._scanner, self._done = Scanner(options, self._features, files if skip_bad else ()), 0
         if doubles := [name for name, f in (self._features | self._partitions).items() if f.dtype == np.float64]:
             logging.warning("a TFRecord has no float64, so these become float32: %s", names_of(doubles))
 
@@ -140,7 +127,7 @@ class _Converter:
             raise DataError(describe(file, damage))
         if self.skipped < MAX_WARNINGS:
             logging.warning("skipping %s of %s. %s", damage.place, file.uri, damage.cause)
-        self.skipped += damage.rows
+        self.skipped += damage.records
 
     def _folder_cells(self, file: DataFile, rows: int) -> dict[str, Cells]:
         return {name: partition_cells(value, self._partitions[name], rows) for name, value in file.partition}

@@ -18,12 +18,12 @@ import pyarrow.fs
 
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.storage import uris
+from yarn_bootstrap.storage.hadoop_conf import FAILOVER_PROVIDER
 from yarn_bootstrap.storage.libhdfs import java, setup
 
 _FS = "org/apache/hadoop/fs/"
 _PATH, _STRING, _RENAME = f"L{_FS}Path;", "Ljava/lang/String;", f"{_FS}Options$Rename"
 _NAMENODES = "dfs.ha.namenodes."
-_FAILOVER = "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider"
 _CONFIGURATION = "org/apache/hadoop/conf/Configuration"
 _NETWORK = re.compile(
     r"java\.net\.|java\.nio\.channels\.|EOFException|Failed on local exception|BlockMissing|ConnectTime"
@@ -86,7 +86,7 @@ class Client:
     def __init__(self, url: str, settings: Mapping[str, str]) -> None:
         self.inner, settings = self, {**settings, **_QUICK, "fs.defaultFS": url}
         for service in [key.removeprefix(_NAMENODES) for key in settings if key.startswith(_NAMENODES)]:
-            settings.setdefault(f"dfs.client.failover.proxy.provider.{service}", _FAILOVER)  # as hdfs-native assumes
+            settings.setdefault(f"dfs.client.failover.proxy.provider.{service}", FAILOVER_PROVIDER)
             if service not in (named := settings.get("dfs.nameservices", "")).replace(" ", "").split(","):
                 settings["dfs.nameservices"] = f"{service},{named}".rstrip(",")
         _libjvm()

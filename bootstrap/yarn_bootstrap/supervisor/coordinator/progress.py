@@ -12,15 +12,15 @@ class Progress:
         self.workers: set[int] = set()  # that are wanted, and have not left
         self.most_workers = 0
         self._splits = splits
-        self._evaluators: set[int] = set()
+        self._has_evaluator = False
         self._left: set[int] = set()
         self._newest = "", False
-        self._begun = self._closed = False
+        self._begun = self._closed = self._evaluated = False
 
     def set_tasks(self, live: Mapping[int, str]) -> None:
         workers = {task for task, role in live.items() if role == WORKER}
         self.workers, self.most_workers = workers - self._left, max(self.most_workers, len(workers))
-        self._evaluators = {task for task, role in live.items() if role == EVALUATOR}
+        self._has_evaluator = EVALUATOR in live.values()
         self._splits.share_between(len(workers))
 
     def begin(self, caller: int, position: Position, afresh: bool) -> bool:
@@ -49,5 +49,8 @@ class Progress:
     def newest_checkpoint(self, caller: int) -> tuple[str, bool]:
         return self._newest
 
-    def is_evaluated(self, caller: int) -> bool:
-        return self._left.issuperset(self._evaluators)
+    def evaluated(self, caller: int) -> None:
+        self._evaluated = True
+
+    def is_evaluated(self, caller: int, insist: bool) -> bool:
+        return self._evaluated or not (insist or self._has_evaluator)

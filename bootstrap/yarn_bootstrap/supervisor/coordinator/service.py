@@ -43,7 +43,13 @@ class Coordinator:
             calls.Fencing: self,
         }
 
-    def update(self, generation: int, live: Mapping[int, str], hosts: Collection[str] = ()) -> None:
+    def update(
+        self,
+        generation: int,
+        live: Mapping[int, str],
+        hosts: Collection[str] = (),
+        cluster: Mapping[str, list[str]] = {},
+    ) -> None:
         """`live` has the role of each incarnation that is wanted, and `hosts` those that hold a slot."""
         with self._lock:
             if generation != self._generation:
@@ -52,9 +58,10 @@ class Coordinator:
                 self._lock.notify_all()
             for task in gone:
                 self._progress.leave(task)
+                self.shared.release(task)
             self._live = live
             self._progress.set_tasks(live)
-            self.shared.set_hosts(hosts)
+            self.shared.set_places(hosts, cluster)
 
     def fraction(self) -> float | None:
         with self._lock:

@@ -1,6 +1,6 @@
-"""What a run's tasks agree on, and the addresses of its hosts. Both outlive a lost ps. Pure logic."""
+"""What a run's tasks agree on, and the addresses of its tasks and hosts. All outlive a lost ps. Pure logic."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 
@@ -10,13 +10,28 @@ class SharedValues:
         self.hosts_changed = 0
         self._hosts: Collection[str] = ()
         self._addresses: dict[str, set[str]] = {}  # by host
+        self._locks: dict[str, int] = {}
+        self._cluster: Mapping[str, list[str]] = {}
 
-    def set_hosts(self, hosts: Collection[str]) -> None:
+    def set_places(self, hosts: Collection[str], cluster: Mapping[str, list[str]]) -> None:
         self.hosts_changed += any(host in self._addresses for host in set(hosts) ^ set(self._hosts))
-        self._hosts = hosts
+        self._hosts, self._cluster = hosts, cluster
 
     def set_if_absent(self, caller: int, key: str, value: Any) -> Any:
         return self.values.get(key) if value is None else self.values.setdefault(key, value)
+
+    def lock(self, caller: int, key: str) -> bool:
+        return self._locks.setdefault(key, caller) == caller
+
+    def unlock(self, caller: int, key: str) -> None:
+        if self._locks.get(key) == caller:
+            del self._locks[key]
+
+    def release(self, holder: int) -> None:
+        self._locks = {key: held_by for key, held_by in self._locks.items() if held_by != holder}
+
+    def cluster(self, caller: int) -> dict[str, list[str]]:
+        return dict(self._cluster)
 
     def add_addresses(self, caller: int, host: str, addresses: list[str]) -> None:
         known = self._addresses.setdefault(host, set())

@@ -30,6 +30,7 @@ class SplitQueue:
         self._open: dict[int, SplitProgress] = {}
         self._holders: dict[int, int] = {}
         self._has_records = False
+        self._read = self._skipped = 0
 
     def take(self, holder: int, wanted: int, workers: int) -> list[Lease]:
         """Lease up to `wanted` splits, those that were given back first."""
@@ -50,6 +51,10 @@ class SplitQueue:
 
     def saw_records(self) -> None:
         self._has_records = True
+
+    def count(self, read: int, skipped: int) -> tuple[int, int, bool]:
+        self._read, self._skipped = self._read + read, self._skipped + skipped
+        return self._read, self._skipped, self._cursor - len(self._open) >= self._splits
 
     def acknowledge(self, holder: int, progress: Iterable[tuple[int, SplitProgress | None]]) -> None:
         """Note progress; None closes a split. A holder that has lost a lease is not heard."""
@@ -76,7 +81,8 @@ class SplitQueue:
     def position(self) -> dict[str, Any]:
         """What a checkpoint stores."""
         split_ids = {str(split_id): list(reached) for split_id, reached in self._open.items()}
-        return {"fingerprint": self.fingerprint, "seed": self._seed, "cursor": self._cursor, "open": split_ids}
+        counts = {"read": self._read, "skipped": self._skipped} if self._read else {}
+        return {"fingerprint": self.fingerprint, "seed": self._seed, "cursor": self._cursor, "open": split_ids} | counts
 
     def restore(self, position: Mapping[str, Any]) -> None:
         if position["fingerprint"] != self.fingerprint:
@@ -86,7 +92,7 @@ class SplitQueue:
             )
         self._seed, self._cursor = position["seed"], position["cursor"]
         self._open = {int(split_id): SplitProgress(*reached) for split_id, reached in position["open"].items()}
-        self._holders = {}
+        self._holders, self._read, self._skipped = {}, position.get("read", 0), position.get("skipped", 0)
         self._has_records = self._cursor > 0
 
 
@@ -117,6 +123,9 @@ class SplitQueues:
         if saw_records:
             self._queues[number].saw_records()
         self._queues[number].acknowledge(caller, progress)
+
+    def count(self, caller: int, number: int, read: int, skipped: int) -> tuple[int, int, bool]:
+        return self._queues[number].count(read, skipped)
 
     def position(self, caller: int) -> Position:
         return {str(number): queue.position() for number, queue in self._queues.items()}

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from yarn_bootstrap.protocol.config import RunConfig
-from yarn_bootstrap.protocol.messages import Container, DesiredState, Heartbeat
+from yarn_bootstrap.protocol.messages import PS, Container, DesiredState, Heartbeat, Phase
 from yarn_bootstrap.supervisor.policy.allocator import Allocator
+from yarn_bootstrap.supervisor.policy.budget import Budget
+from yarn_bootstrap.supervisor.policy.failed_starts import FailedStarts
 from yarn_bootstrap.supervisor.policy.lifecycle import Lifecycle, Stage
-from yarn_bootstrap.supervisor.policy.membership import Member, Membership
+from yarn_bootstrap.supervisor.policy.membership import CHIEF, Member, Membership
 from yarn_bootstrap.supervisor.policy.recovery import Recovery
 from yarn_bootstrap.supervisor.policy.totals import Totals
 from yarn_bootstrap.supervisor.policy.watchdog import Watchdog
@@ -18,7 +20,7 @@ from yarn_bootstrap.supervisor.policy.watchdog import Watchdog
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Read the heartbeats before the containers: a slot's new holder is then never seen beside a live old one."""
+    """Read the heartbeats before the containers, so that each one's container is known."""
 
     heartbeats: Mapping[str, Heartbeat]
     containers: Sequence[Container]
@@ -45,28 +47,55 @@ class Policy:
         self.totals = Totals()
         self.members = Membership(config, self.totals, recover)
         self.lifecycle = Lifecycle(config, self.members, self.totals)
-        self._recovery = Recovery(config, self.members, self.lifecycle, self.totals, sizes, start_hint)
-        self._allocator = Allocator(self.members, self._recovery, self.totals)
-        self._watchdog = Watchdog(config, self.members, self.lifecycle, self._recovery, self.totals)
+        self._budget, self._failed_starts = (
+            Budget(config, self.totals),
+            FailedStarts(self.members, self.totals, start_hint),
+        )
+        self._recovery = Recovery(
+            config, self.members, self.lifecycle, self.totals, self._budget, self._failed_starts, sizes
+        )
+        self._allocator = Allocator(self.members, self._recovery, self._failed_starts, self.totals)
+        self._watchdog = Watchdog(
+            config, self.members, self.lifecycle, self._recovery, self._failed_starts, self.totals
+        )
 
     def step(self, snapshot: Snapshot, now: float) -> Actions:
-        members, lifecycle, add = self.members, self.lifecycle, []
-        joined = members.observe(snapshot.heartbeats, snapshot.containers, snapshot.workers, now)
+        members, lifecycle, containers, add = self.members, self.lifecycle, snapshot.containers, []
+        members.observe(snapshot.heartbeats, containers, snapshot.workers, now)
+        self._budget.refill(len(members.by_container), now)
         lifecycle.hear_stop(snapshot.stop, now)
-        self._recovery.step(snapshot.containers, joined, now)
+        self._recovery.step(containers, now)
         lifecycle.check_end(now)
         if lifecycle.stage < Stage.STOPPING:
-            add = self._allocator.resize(snapshot.containers, now)
-            members.start_tasks(snapshot.may_start, now)
-            self._watchdog.check(snapshot.containers, now)
+            add = self._allocator.resize(containers, now)
+            members.start_tasks(members, now)
+            members.release(snapshot.may_start)
+            self._watchdog.check(containers, now)
+        elif lifecycle.stage == Stage.STOPPING and lifecycle.can_save:
+            add = self._allocator.find_chief(containers, now)
+            members.start_tasks([member for member in members if member.slot == CHIEF], now)
         lifecycle.end_after_grace(now)
-        return Actions({name: self._desired(member) for name, member in members.by_container.items()}, add)
+        ps_serve = all(ps.phase in (Phase.RUNNING, Phase.DONE) for ps in members.of(PS))
+        return Actions({member.container.id: self._desired(member, ps_serve, now) for member in members}, add)
 
-    def _desired(self, member: Member) -> DesiredState:
-        lifecycle = self.lifecycle
+    def _desired(self, member: Member, ps_serve: bool, now: float) -> DesiredState:
+        members, lifecycle = self.members, self.lifecycle
         if member.is_ps:
             finish = lifecycle.stage == Stage.ENDING and not lifecycle.is_hung
         else:
             finish = lifecycle.stop_since is not None or member.leaving_since is not None
-        cluster = self.members.cluster_for(member)
-        return DesiredState(member.incarnation, cluster, finish, lifecycle.is_hung, self.members.early_stop)
+        return DesiredState(
+            member.incarnation,
+            member.index,
+            released=members.is_released and member.phase == Phase.WAITING and (member.is_ps or ps_serve),
+            finish=finish,
+            dump_stacks=lifecycle.is_hung,
+            early_stop=members.early_stop,
+            seconds_per_roll_back=self._seconds_per_roll_back(now) if member.slot == CHIEF else None,
+        )
+
+    def _seconds_per_roll_back(self, now: float) -> float | None:
+        """What hits a worker may hit a ps next. In whole tens, so that the chief's desired state seldom changes."""
+        wanted = self.members.wanted
+        expected = max(self.members.generation, len(self.totals.restarts) * wanted[PS] / sum(wanted.values()))
+        return round(now / expected, -1) if expected else None

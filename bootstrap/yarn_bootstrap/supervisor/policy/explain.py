@@ -5,10 +5,12 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from enum import Enum
 
-from yarn_bootstrap.protocol.messages import Container
-from yarn_bootstrap.supervisor.policy.membership import Member
+from yarn_bootstrap.protocol.messages import EVALUATOR, Container
+from yarn_bootstrap.supervisor.policy.membership import Member, Membership
 
 STACKS_SHOWN = 16  # YARN keeps 64 KiB of diagnostics
+SHORT_OF_MEMORY = " If tasks keep being killed, the node may be short of memory."
+NOT_EVALUATED = "the evaluator was away at the end, so it has not measured the last checkpoint"
 
 
 class Ending(Enum):
@@ -22,7 +24,7 @@ def of_ended_container(container: Container) -> tuple[str, Ending]:
     message = " ".join(container.message.split())
     if re.search(r"memory used|memory limits", message):
         return f"YARN killed its container for memory ({message})", Ending.MEMORY
-    taken = re.search(r"preempt|\*lost\* node|by user request|by ResourceManager|on request", message, re.IGNORECASE)
+    taken = re.search(r"(?i)preempt|\*lost\* node|by user request|by ResourceManager|on request|SIGTERM", message)
     return f"its container ended ({message})", Ending.TAKEN if taken else Ending.EXITED
 
 
@@ -40,13 +42,6 @@ def effect(everyone: bool, unavoidable: bool) -> str:
 def failure(member: Member) -> str:
     step = "" if member.heartbeat.step is None else f" at step {member.heartbeat.step:,}"
     return f"{member} failed{step}: {member.heartbeat.message}"
-
-
-def out_of_restarts(member: Member, budget: int) -> str:
-    return (
-        f"{failure(member)}\n  The run has spent its {budget} restarts (--max-restarts)."
-        " If tasks keep being killed, the node may be short of memory."
-    )
 
 
 def _virtual_hint(cause: str) -> str:
@@ -68,18 +63,27 @@ def out_of_memory(who: str, cause: str, role: str, sizes: Sequence[int]) -> str:
     return f"{who} failed: {cause}\n  {cap}Raise --{role}-memory or --max-memory.{_virtual_hint(cause)}"
 
 
-def not_granted(
-    lacking: Mapping[str, int], granted: Mapping[str, int], wanted: Mapping[str, int], seconds: float, on_request: bool
-) -> str:
+def not_granted(lacking: Mapping[str, int], members: Membership, seconds: float, failed_start: str | None) -> str:
+    granted, wanted = members.granted, members.wanted
     missing = " and ".join(f"{n} {role} ({granted[role]} of {wanted[role]} granted)" for role, n in lacking.items())
     advice = "Check that every task was started, with the same hosts."
-    if on_request:
+    if failed_start:
+        advice = f"The last that came: {failed_start}"
+    elif EVALUATOR in lacking:
+        advice = "--early_stop cannot do without the evaluator, and the queue may be full."
+    elif members.recover and all(granted[role] >= wanted[role] for role in lacking):
+        advice = "They have not reported. Their nodes may be lost, or slow to unpack the environment."
+    elif members.recover:
         advice = "The queue may be full. Ask for fewer or smaller containers, or use --min-workers or another --queue."
     return f"still waiting for {missing} after {seconds:g} s (--allocation-timeout).\n  {advice}"
 
 
+def no_evaluator(seconds: float) -> str:
+    return f"there has been no evaluator for {seconds:g} s, so no checkpoint is measured. The queue may be full."
+
+
 def no_address(who: str, seconds: float) -> str:
-    return f"{who} has no address {seconds:g} s after it started (--startup-timeout)."
+    return f"{who} has no address {seconds:g} s after it started (--startup-timeout)"
 
 
 def no_heartbeat(seconds: float) -> str:
@@ -93,10 +97,16 @@ def stall(has_moved: bool, step: int | None, seconds: float) -> str:
     return f"the tasks live, but training has stood still{where} for {seconds:g} s (--stall-timeout)."
 
 
-def unsaved(managed_session: bool, seconds: float) -> str:
-    if managed_session:
-        return f"the chief saved no checkpoint within {seconds:g} s of the stop (--stop-timeout)"
-    return "no checkpoint was saved at the stop: only a job that trains under `self.session` can do that"
+def unsaved(why: str, checkpoint: str) -> str:
+    return f"no checkpoint was saved at the stop: {why}" + f". The last one is {checkpoint}" * bool(checkpoint)
+
+
+def why_unsaved(managed_session: bool, is_late: bool, seconds: float) -> str:
+    if not managed_session:
+        return "only a job that trains under `self.session` can do that"
+    if is_late:
+        return f"the chief did not get that far in {seconds:g} s (--stop-timeout)"
+    return "the chief was not training just then"
 
 
 def with_stacks(error: str, members: Sequence[Member]) -> str:

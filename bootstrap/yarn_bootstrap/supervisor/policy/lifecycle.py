@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from yarn_bootstrap.errors import STOPPED_EXIT_CODE, JobError
 from yarn_bootstrap.protocol.config import RunConfig
-from yarn_bootstrap.protocol.messages import EVALUATOR, WORKER, Fault, Phase
+from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER, Fault, Phase
 from yarn_bootstrap.supervisor.policy import explain
 from yarn_bootstrap.supervisor.policy.membership import CHIEF, Membership
 from yarn_bootstrap.supervisor.policy.totals import Totals
@@ -45,6 +45,23 @@ class Lifecycle:
     def is_hung(self) -> bool:
         return bool(self._ending and self._ending[0].error)
 
+    @property
+    def can_save(self) -> bool:
+        """Whether the ps hold steps that a chief, also a new one, could still put in a last checkpoint."""
+        members = self._members
+        is_held = members.recover and members.managed_session and members.wanted[PS] > 0 and members.is_released
+        return is_held and self._totals.has_moved and not members.has_saved_last
+
+    def _is_chief_running(self) -> bool:
+        return any(member.slot == CHIEF and member.phase == Phase.RUNNING for member in self._members)
+
+    def stop(self, why_unsaved: str) -> None:
+        """End as stopped. The reason is told if there was work, and no last checkpoint has it."""
+        has_worked = self._is_chief_running() or self._totals.first_moved_at is not None
+        if has_worked and not (self.outcome or self._members.has_saved_last):
+            self._totals.note(explain.unsaved(why_unsaved, self._totals.checkpoint))
+        self.end(STOPPED)
+
     def end(self, outcome: Outcome) -> None:
         """The first one stands."""
         self.outcome = self.outcome or outcome
@@ -70,16 +87,21 @@ class Lifecycle:
         members, config, workers = self._members, self._config, self._members.of(WORKER)
         if self.stage >= Stage.ENDING or any(member.phase == Phase.FAILED for member in members):
             return
-        everyone = all((WORKER, index) in members.done for index in range(members.wanted[WORKER]))
-        chief_decides = members.managed_session or config.chief or config.min_workers is not None
         # The workers of a plain job with a chief are servers, which never end.
-        awaited = [] if config.chief else [*workers, *members.of(EVALUATOR)]
-        if (everyone or (chief_decides and CHIEF in members.done)) and not any(member.at_work for member in awaited):
+        has_share = set() if members.managed_session else members.unfinished_workers()
+        awaited = [] if config.chief else [m for m in workers if m.slot in has_share or not m.is_starting]
+        awaited += members.of(EVALUATOR)
+        is_done = CHIEF in members.done and (members.chief_decides or not members.unfinished_workers())
+        if is_done and not any(member.at_work for member in awaited):
             self._ending = (SUCCEEDED, now)
-        elif self.stop_since is not None and not any(members.is_finishing(m, now - self.stop_since) for m in workers):
-            if any(member.phase == Phase.RUNNING for member in workers if member.slot == CHIEF):
-                self._totals.note(explain.unsaved(members.managed_session, config.stop_timeout))
-            self.end(STOPPED)
+            if members.wanted[EVALUATOR] and (EVALUATOR, 0) not in members.done:
+                self._totals.note(explain.NOT_EVALUATED)
+        elif self.stop_since is not None:
+            seconds = now - self.stop_since
+            is_saving = self.can_save and seconds <= config.stop_timeout
+            if not (is_saving or any(members.is_finishing(worker, seconds) for worker in workers)):
+                is_late = self.can_save or self._is_chief_running()
+                self.stop(explain.why_unsaved(members.managed_session, is_late, config.stop_timeout))
 
     def end_after_grace(self, now: float) -> None:
         """Before a success the ps get time to leave, and before a hang is reported the stacks get time to come."""

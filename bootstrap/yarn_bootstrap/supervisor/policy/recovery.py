@@ -1,19 +1,20 @@
 """What to do about a container or a task that is lost: start it again, with how much memory, or fail the run."""
 
-import collections
 from collections.abc import Mapping, Sequence
 
 from yarn_bootstrap.errors import ClusterError, JobError, UsageError
 from yarn_bootstrap.protocol.config import RunConfig
-from yarn_bootstrap.protocol.messages import PS, ROLES, Container, Fault, Phase
+from yarn_bootstrap.protocol.ipc import shorten
+from yarn_bootstrap.protocol.messages import PS, ROLES, WORKER, Container, Fault, Phase
 from yarn_bootstrap.supervisor.policy import explain
+from yarn_bootstrap.supervisor.policy.budget import Budget
 from yarn_bootstrap.supervisor.policy.explain import Ending
-from yarn_bootstrap.supervisor.policy.lifecycle import STOPPED, Lifecycle, Stage
+from yarn_bootstrap.supervisor.policy.failed_starts import FailedStarts
+from yarn_bootstrap.supervisor.policy.lifecycle import Lifecycle, Stage
 from yarn_bootstrap.supervisor.policy.membership import CHIEF, Member, Membership
 from yarn_bootstrap.supervisor.policy.totals import Restart, Totals
 
-FAILED_STARTS = 3  # containers of one role in a row that end before their first heartbeat
-STORAGE_RETRIES = 3
+CAUSE_LIMIT = 600  # characters in a restart's entry, of which one incident may make thousands
 
 
 class Recovery:
@@ -23,55 +24,73 @@ class Recovery:
         members: Membership,
         lifecycle: Lifecycle,
         totals: Totals,
+        budget: Budget,
+        failed_starts: FailedStarts,
         sizes: Mapping[str, Sequence[int]],
-        start_hint: str,
     ) -> None:
         self.size = dict.fromkeys(ROLES, 0)  # of each role's next container, as an index into its sizes
         self._config, self._members, self._lifecycle, self._totals = config, members, lifecycle, totals
-        self._sizes, self._start_hint = sizes, start_hint
-        self._spent = collections.Counter[str]()  # restarts, by fault
-        self._failed_starts = dict.fromkeys(ROLES, 0)
+        self._budget, self._failed_starts, self._sizes = budget, failed_starts, sizes
         self._pending_blame: dict[int, dict[str, int]] = {}  # by failed task, the heartbeat that clears each peer
 
-    def step(self, containers: Sequence[Container], joined: Sequence[Member], now: float) -> None:
+    def step(self, containers: Sequence[Container], now: float) -> None:
         """Losses come first, those of a ps before all, since they explain the errors that follow them."""
-        timeout = self._config.heartbeat_timeout
-        self._failed_starts |= {member.container.role: 0 for member in joined}
-        for container in containers:
-            if container.state == "ended" and container.id not in self._members.gone:
-                self.lose(container, *explain.of_ended_container(container))
+        members, timeout = self._members, self._config.heartbeat_timeout
+        ended = [each for each in containers if each.state == "ended" and each.id not in members.gone]
+        for container in sorted(ended, key=lambda container: container.role != PS):
+            self.lose(container, *explain.of_ended_container(container), now)
         if self._lifecycle.stage >= Stage.ENDING:
             return
-        for member in sorted(self._members, key=lambda member: not member.is_ps):
+        for member in sorted(members, key=lambda member: not member.is_ps):
+            fault = member.heartbeat.fault if member.phase == Phase.FAILED else None
             if now - member.heard_at > timeout:
-                self.lose(member.container, explain.silence(timeout), Ending.TAKEN)
-            elif member.phase == Phase.FAILED and member.heartbeat.fault in (Fault.KILLED, Fault.FROZEN, Fault.STORAGE):
-                self._retry(member, now - timeout * (member.heartbeat.fault == Fault.FROZEN))
-        failed = [member for member in self._members if member.phase == Phase.FAILED]
-        first = min(failed, key=lambda m: (m.heartbeat.fault == Fault.PEER, m.heartbeat.failed_at), default=None)
-        if not first or not self._are_peers_cleared(first):
-            return
-        if first.heartbeat.fault == Fault.PEER:
-            self._retry(first, now)
-        else:
-            error = UsageError if first.heartbeat.fault == Fault.USAGE else JobError
-            self._lifecycle.fail(explain.failure(first), error.exit_code)
+                self.lose(member.container, explain.silence(timeout), Ending.TAKEN, now)
+            elif fault and member.is_starting and self._failed_starts.excuses(member):
+                members.dismiss(member.container.id)
+                self._failed_starts.add(member.container, shorten(member.heartbeat.message, CAUSE_LIMIT), now)
+            elif fault in (Fault.KILLED, Fault.FROZEN, Fault.STORAGE):
+                self._retry(member, now)
+        self._blame(now)
+        self._failed_starts.forget_mended()
+        if error := self._failed_starts.hopeless(containers):
+            self._give_up(error)
 
-    def lose(self, container: Container, cause: str, kind: Ending) -> None:
-        """A container has ended or gone silent. That is no fault of the job's, and spends no budget."""
-        member, role = self._members.by_container.get(container.id), container.role
-        self._members.dismiss(container.id)
-        if self._lifecycle.stage >= Stage.ENDING or (member and not member.at_work and kind != Ending.MEMORY):
+    def _blame(self, now: float) -> None:
+        """An error is the job's own only if every ps, or in a plain job every task, has been heard from since."""
+        members = self._members
+        failed = [member for member in members if member.phase == Phase.FAILED]
+        peers = list(members) if self._config.plain else members.of(PS)
+        serving = {peer.container.id: peer.heartbeat.sequence + 2 for peer in peers if peer.phase == Phase.RUNNING}
+        self._pending_blame = {m.incarnation: self._pending_blame.get(m.incarnation, serving) for m in failed}
+        heard = {peer.container.id: peer.heartbeat.sequence for peer in peers}
+        for member in sorted(failed, key=lambda m: (m.heartbeat.fault == Fault.PEER, m.heartbeat.failed_at)):
+            awaited = self._pending_blame.get(member.incarnation)  # None if it was given up with one before it
+            if awaited is None or any(heard.get(peer, due) < due for peer, due in awaited.items()):
+                return
+            if member.heartbeat.fault != Fault.PEER:
+                error = UsageError if member.heartbeat.fault == Fault.USAGE else JobError
+                self._lifecycle.fail(explain.failure(member), error.exit_code)
+                return
+            self._retry(member, now)
+
+    def lose(self, container: Container, cause: str, kind: Ending, now: float) -> None:
+        """A container has ended, gone silent, or failed to start its task."""
+        members, member = self._members, self._members.by_container.get(container.id)
+        members.dismiss(container.id)
+        if self._lifecycle.stage >= Stage.ENDING:
             return
-        who = str(member or f"a {role} container on {container.host or 'no host yet'}")
+        who = str(member or f"a {container.role} container on {container.host or 'no host yet'}")
+        is_unstarted = not member or not member.at_work or (member.is_starting and members.is_spare(member.slot))
         if kind == Ending.MEMORY:
             self._grow(container, who, cause)
-        elif not member and kind == Ending.EXITED:
-            self._failed_starts[role] += 1
-            if self._failed_starts[role] >= FAILED_STARTS or not self._members.recover:
-                self._give_up(f"{who} ended before its task could start: {cause}{self._start_hint}")
+        elif kind == Ending.EXITED and is_unstarted:
+            if members.recover and not (member and member.phase in (Phase.DONE, Phase.LEFT)):
+                self._failed_starts.add(container, cause, now)
+            elif not member:
+                self._give_up(f"{who} ended before its task could start: {cause}")
+            return
         if member and member.at_work:
-            self._restart(member, cause, member.heard_at)
+            self._restart(member, cause, kind, f"{member} was lost: {cause}", member.heard_at, now)
 
     def _give_up(self, error: str) -> None:
         self._lifecycle.fail(error, ClusterError.exit_code)
@@ -84,44 +103,43 @@ class Recovery:
             self.size[role] = max(self.size[role], container.size + 1)
             self._totals.note(explain.more_memory(who, cause, role, sizes[self.size[role]]))
 
-    def _are_peers_cleared(self, failed: Member) -> bool:
-        """An error is the job's own only if every ps, or in a plain job every task, has been heard from since."""
-        peers, members = self._members if self._config.plain else self._members.of(PS), self._members.by_container
-        serving = {m.container.id: m.heartbeat.sequence + 2 for m in peers if m.phase == Phase.RUNNING}
-        awaited = self._pending_blame.setdefault(failed.incarnation, serving)
-        return all(peer in members and members[peer].heartbeat.sequence >= due for peer, due in awaited.items())
+    def _retry(self, member: Member, now: float) -> None:
+        fault = Fault(member.heartbeat.fault)
+        since = now - self._config.heartbeat_timeout * (fault == Fault.FROZEN)
+        self._restart(member, member.heartbeat.message, fault, explain.failure(member), since, now)
 
-    def _retry(self, member: Member, since: float) -> None:
-        self._spent[member.heartbeat.fault] += 1
-        if not self._members.recover:
-            self._give_up(explain.failure(member))
-        elif self._spent[Fault.STORAGE] > STORAGE_RETRIES:
-            self._give_up(f"{explain.failure(member)}\n  It was tried {self._spent[Fault.STORAGE]} times.")
-        elif self._spent.total() > self._config.max_restarts:
-            self._give_up(explain.out_of_restarts(member, self._config.max_restarts))
-        else:
-            self._restart(member, member.heartbeat.message, since)
-
-    def _restart(self, member: Member, cause: str, since: float) -> None:
-        """Give up a member's task, and with it every task that cannot go on without it."""
-        members, plain = self._members, self._config.plain
+    def _restart(self, member: Member, cause: str, kind: Fault | Ending, error: str, since: float, now: float) -> None:
+        """Give up a member's task, and with it every task that cannot go on without it. Or else fail with `error`."""
+        members, plain, pause = self._members, self._config.plain, 0.0
         if not members.recover:
-            self._give_up(f"{member} was lost: {cause}")
+            self._give_up(error)
         if self._lifecycle.outcome:
             return
         chief_at_work = member.slot == CHIEF and member.phase in (Phase.RUNNING, Phase.FAILED)
         chief_holds_state = chief_at_work and not (members.managed_session and members.wanted[PS])
         everyone = members.is_released and (member.is_ps or chief_holds_state or plain)
         if self._lifecycle.stage == Stage.STOPPING:
-            if member.is_ps or member.slot == CHIEF:
-                self._totals.note(
-                    f"{member} was lost while the run stopped, so the last checkpoint may be older: {cause}"
-                )
-                self._lifecycle.end(STOPPED)
+            if everyone:
+                self._lifecycle.stop(f"{member} was lost meanwhile ({shorten(cause, CAUSE_LIMIT)})")
         elif member.leaving_since is None:
             effect = explain.effect(everyone, member.is_ps or plain)
             waits_for = None if everyone or member.is_ps else member.slot
-            self._totals.restarts.append(
-                Restart(str(member), cause, effect, since, waits_for, members.last_incarnation)
+            restart = Restart(
+                str(member), shorten(cause, CAUSE_LIMIT), effect, since, waits_for, members.last_incarnation
             )
-        members.give_up(member, everyone)
+            if limit := self._count(member, kind, restart, now):
+                self._give_up(f"{error}\n  {limit}{explain.SHORT_OF_MEMORY * (kind == Fault.KILLED)}")
+                return
+            self._totals.add_restart(restart)
+            # Waiting helps if the network or HDFS may come back, or if the others train meanwhile.
+            if kind in (Fault.PEER, Fault.STORAGE) or (members.is_spare(member.slot) and kind != Ending.TAKEN):
+                has_stepped = member.heartbeat.progress_count > 0 or member.container.role != WORKER
+                pause = self._budget.pause(member.slot, has_stepped)
+        members.give_up(member, everyone, now + pause)
+
+    def _count(self, member: Member, kind: Fault | Ending, restart: Restart, now: float) -> str | None:
+        if kind == Fault.STORAGE:
+            return self._budget.count_outage(member.slot)
+        if kind in (Ending.TAKEN, Ending.MEMORY):
+            return self._budget.count_loss(member.slot, now)
+        return self._budget.charge(member.slot, restart)

@@ -36,6 +36,7 @@ class Totals:
     first_moved_at: float | None = None
     last_moved_at: float = 0.0
     _latest: dict[int, Heartbeat] = field(default_factory=dict)
+    _unrecovered: dict[Slot | None, list[Restart]] = field(default_factory=dict)  # by what each waits for
 
     def add(self, heartbeat: Heartbeat, now: float, steps: bool) -> None:
         """Take in a heartbeat of a wanted incarnation.
@@ -62,10 +63,14 @@ class Totals:
         if moved:
             self.last_moved_at, self.has_moved = now, True
         if moved or heartbeat.phase == Phase.DONE or (not steps and heartbeat.phase == Phase.RUNNING):
-            for restart in self.restarts:
-                concerned = restart.waits_for in (None, (heartbeat.role, heartbeat.index))
-                if restart.seconds is None and concerned and heartbeat.incarnation > restart.after:
+            for waits_for in (None, (heartbeat.role, heartbeat.index)):
+                while (due := self._unrecovered.get(waits_for)) and heartbeat.incarnation > due[0].after:
+                    restart = due.pop(0)
                     restart.seconds = round(now - restart.at, 2)
+
+    def add_restart(self, restart: Restart) -> None:
+        self.restarts.append(restart)
+        self._unrecovered.setdefault(restart.waits_for, []).append(restart)
 
     def roll_back(self) -> None:
         self.rolled_back, self.has_moved = True, False

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from yarn_bootstrap.errors import ClusterError, JobError
 from yarn_bootstrap.protocol.config import Limits
-from yarn_bootstrap.protocol.messages import WORKER, Container, Phase
+from yarn_bootstrap.protocol.messages import EVALUATOR, WORKER, Container, Phase
 from yarn_bootstrap.supervisor.policy import explain
+from yarn_bootstrap.supervisor.policy.failed_starts import FailedStarts
 from yarn_bootstrap.supervisor.policy.lifecycle import Lifecycle
 from yarn_bootstrap.supervisor.policy.membership import CHIEF, Membership
 from yarn_bootstrap.supervisor.policy.recovery import Recovery
@@ -13,11 +14,20 @@ from yarn_bootstrap.supervisor.policy.totals import Totals
 
 
 class Watchdog:
-    def __init__(self, limits: Limits, members: Membership, lifecycle: Lifecycle, recovery: Recovery, totals: Totals):
+    def __init__(
+        self,
+        limits: Limits,
+        members: Membership,
+        lifecycle: Lifecycle,
+        recovery: Recovery,
+        failed_starts: FailedStarts,
+        totals: Totals,
+    ):
         self._limits, self._members, self._totals = limits, members, totals
-        self._lifecycle, self._recovery = lifecycle, recovery
+        self._lifecycle, self._recovery, self._failed_starts = lifecycle, recovery, failed_starts
         self._granted_at: dict[str, float] = {}
         self._short_since: float | None = None
+        self._evaluator_seen_at = 0.0
         self._excused_at = 0.0  # when the step last had a reason to stand still
 
     def check(self, containers: Sequence[Container], now: float) -> None:
@@ -28,22 +38,41 @@ class Watchdog:
                 container.id in members.gone or container.id in members.by_container
             )
             if is_silent and now - self._granted_at.setdefault(container.id, now) > allowed:
-                self._recovery.lose(container, explain.no_heartbeat(allowed), explain.Ending.EXITED)
+                self._recovery.lose(container, explain.no_heartbeat(allowed), explain.Ending.EXITED, now)
         for member in members:
-            if member.phase == Phase.STARTING and now - member.started_at > allowed:
-                self._lifecycle.fail_with_stacks(explain.no_address(str(member), allowed), ClusterError.exit_code, now)
+            if member.phase != Phase.STARTING or now - member.started_at <= allowed:
+                continue
+            if members.is_spare(member.slot):
+                self._recovery.lose(member.container, explain.no_address("it", allowed), explain.Ending.EXITED, now)
+            else:
+                self._lifecycle.fail_with_stacks(
+                    f"{explain.no_address(str(member), allowed)}.", ClusterError.exit_code, now
+                )
         self._check_stall(now)
 
     def _check_allocation(self, now: float) -> None:
         members, allowed = self._members, self._limits.allocation_timeout
-        lacking = members.lacking({member.slot for member in members} | members.done)
-        if CHIEF in members.done and not any(member.at_work for member in members.of(WORKER)):
-            lacking[WORKER] = sum((WORKER, index) not in members.done for index in range(members.wanted[WORKER]))
+        present = {member.slot for member in members} | members.done
+        lacking = members.lacking(present)
+        is_over = CHIEF in members.done and all(m.is_starting or not m.at_work for m in members.of(WORKER))
+        if is_over and not members.chief_decides and (missing := members.unfinished_workers()):
+            lacking[WORKER] = len(missing)
+        has_evaluator = any(not member.is_starting for member in members.of(EVALUATOR))
+        if has_evaluator or (EVALUATOR, 0) in members.done or not (members.wanted[EVALUATOR] and members.has_started):
+            self._evaluator_seen_at = now
+        elif now - self._evaluator_seen_at > allowed and members.needs_evaluator:
+            self._fail_for({EVALUATOR: 1})
+        elif now - self._evaluator_seen_at > allowed:
+            self._totals.note(explain.no_evaluator(allowed))
         if not lacking or self._short_since is None:
             self._short_since = now if lacking else None
         elif now - self._short_since > allowed:
-            error = explain.not_granted(lacking, members.granted, members.wanted, allowed, members.recover)
-            self._lifecycle.fail(error, ClusterError.exit_code)
+            self._fail_for(lacking)
+
+    def _fail_for(self, lacking: dict[str, int]) -> None:
+        failed_start = self._failed_starts.explanation(list(lacking))
+        error = explain.not_granted(lacking, self._members, self._limits.allocation_timeout, failed_start)
+        self._lifecycle.fail(error, ClusterError.exit_code)
 
     def _check_stall(self, now: float) -> None:
         members, has_moved = self._members, self._totals.has_moved

@@ -1,6 +1,7 @@
 """Data as a job sees it: opened once for the whole run, and shared between its workers."""
 
 import base64
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,9 +21,10 @@ from yarn_bootstrap.job_flags import FLAGS, refuse, settings
 from yarn_bootstrap.protocol.messages import INPUTS_PREFIX
 from yarn_bootstrap.storage.uris import split_list
 from yarn_bootstrap.task import context
-from yarn_bootstrap.training.input import adapters
+from yarn_bootstrap.training.input import adapters, skip_counter
 from yarn_bootstrap.training.input.shuffle_buffer import buffer_bytes, concatenate, size_of
 from yarn_bootstrap.training.input.stream import BatchStream, inputs_of
+from yarn_bootstrap.waiting import wait_for
 
 CACHED_BYTES = 64 << 20  # data up to this size stays in memory between epochs
 
@@ -40,7 +42,7 @@ class Dataset:
 
     def __init__(self, reader: Reader) -> None:
         self.features: dict[str, Feature] = reader.features
-        self._reader = reader
+        self._reader, self._is_noted = reader, False
         self._cache: dict[int, list[Chunk]] = {}
         self._room = CACHED_BYTES if reader.plan.size <= CACHED_BYTES else 0
 
@@ -60,15 +62,19 @@ class Dataset:
         """Every record once, in order, as NumPy arrays, for this task alone."""
         _check_count("batch_size", batch_size)
         pieces: list[Columns] = []
-        rows = 0
+        rows = read = skipped = 0
         for split in range(len(self._reader.plan.splits)):
             for chunk in self._read(split, 0):
                 context.current().state.skipped += chunk.skipped
+                read, skipped = read + chunk.rows + chunk.skipped, skipped + chunk.skipped
                 pieces, rows = [*pieces, chunk.columns], rows + chunk.rows
                 while rows >= batch_size:
                     whole = concatenate(pieces)
                     yield padding.pad({name: column[:batch_size] for name, column in whole.items()}, self.features)
                     pieces, rows = [{name: column[batch_size:] for name, column in whole.items()}], rows - batch_size
+        task, first = context.current(), self._reader.plan.files[0].uri
+        may_note = task.index == 0 and not self._is_noted
+        self._is_noted |= skip_counter.judge(task, f"the data that begins with {first}", read, skipped, may_note)
         if rows:
             yield padding.pad(concatenate(pieces), self.features)
 
@@ -82,6 +88,7 @@ class Dataset:
         task.splits.declare_input(len(inputs), plan.fingerprint, len(plan.splits), epochs, seed)
         inputs.append(BatchStream(task, len(inputs), self._read, batch_size, seed, buffer_bytes(len(plan.splits))))
         inputs[-1].features = self.features
+        inputs[-1].skips = skip_counter.SkipCounter(task, len(inputs) - 1) if self._reader.skip_bad else None
         return inputs[-1]
 
     def _read(self, split: int, start: int) -> Iterator[Chunk]:
@@ -126,7 +133,7 @@ def open_data(
     if path is None and FLAGS.data_dir is None:
         raise UsageError("this job needs --data_dir")
     train, test = _plans(FLAGS.data_dir if path is None else path, eval_data, where, require_success)
-    how: dict[str, Any] = {"skip_bad": _or(skip_bad_records, settings.skip_bad_records), "options": options}
+    how: dict[str, Any] = {"skip_bad": _skips_bad(skip_bad_records), "options": options}
     columns = _or(columns, settings.columns)
     reader = Reader(train, features, columns=columns, **how)
     # A partition column that tells the parts apart may be absent from a test set that lives elsewhere.
@@ -136,6 +143,12 @@ def open_data(
     return Dataset(reader), Dataset(
         Reader(test, wanted, columns=columns if features else None, **how)
     ) if test else None
+
+
+def _skips_bad(given: bool | None) -> bool:
+    if given is None and not settings.skip_bad_records:
+        refuse("that needs --skip_bad_records", "max_skipped_share")
+    return _or(given, settings.skip_bad_records)
 
 
 def _has(plan: Plan | None, partition: str) -> bool:
@@ -149,7 +162,7 @@ def open_mnist(path: Paths | None = None, *, options: ReadOptions | None = None)
     """
     refuse("it finds MNIST's image and label by itself", "columns")
     train, test = _plans(mnist.SAMPLE if path is None else path)
-    skip_bad = settings.skip_bad_records
+    skip_bad = _skips_bad(None)
     first = Dataset(mnist.MnistReader(train, skip_bad=skip_bad, options=options))
     return first, Dataset(mnist.MnistReader(test, skip_bad=skip_bad, options=options)) if test else None
 
@@ -175,10 +188,20 @@ def _plans(
 
 
 def agreed_plans(task: context.TaskContext, key: str, listing: Callable[[], list[list[DataFile]]]) -> list[Plan]:
-    """A plan for each list that has files. The first worker to list them fixes them for all, and for the whole run."""
-    if not (agreed := task.shared.set_if_absent(key, None)):
-        parts = listing()
-        task.shared.set_if_absent(INPUTS_PREFIX + key, sizes_of(file for files in parts for file in files))
-        offer = [base64.b64encode(make_plan(files).to_bytes()).decode() for files in parts if files]
-        agreed = task.shared.set_if_absent(key, offer)
-    return [Plan.from_bytes(base64.b64decode(text)) for text in agreed]
+    """A plan for each list that has files. One worker lists them for all, and for the whole run."""
+
+    def agreed() -> list[str] | None:
+        if (texts := task.shared.set_if_absent(key, None)) is None and task.shared.lock(key):
+            try:
+                if (texts := task.shared.set_if_absent(key, None)) is None:  # or the last holder has just finished
+                    plans = [make_plan(files) for files in listing() if files]
+                    task.shared.set_if_absent(INPUTS_PREFIX + key, sizes_of(f for plan in plans for f in plan.files))
+                    offer = [base64.b64encode(plan.to_bytes()).decode() for plan in plans]
+                    texts = task.shared.set_if_absent(key, offer)
+            finally:
+                task.shared.unlock(key)
+        return texts
+
+    # The storage's deadlines bound the listing, and the supervisor's a worker that is lost in it.
+    texts = wait_for("another worker to list the data", agreed, math.inf, every=0.05 + task.index / 1000)
+    return [Plan.from_bytes(base64.b64decode(text)) for text in texts]

@@ -14,6 +14,7 @@ from yarn_bootstrap.data.reader import Chunk
 from yarn_bootstrap.protocol.coordinator import SplitProgress
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.input.shuffle_buffer import BUFFER_BYTES, OpenSplit, ShuffleBuffer, concatenate
+from yarn_bootstrap.training.input.skip_counter import SkipCounter
 
 SPLITS_AT_ONCE = 32  # splits that a worker reads at once
 ACKNOWLEDGE_SECONDS = 0.2
@@ -33,6 +34,7 @@ class BatchStream:
     ) -> None:
         self.batch_size = batch_size
         self.features: Mapping[str, Feature] = {}  # of the Dataset behind it
+        self.skips: SkipCounter | None = None  # if bad records are skipped
         self.rows_in_use = 0
         self.interrupted = False  # it ended because the run told it to
         # While this is set, a batch counts only after `release`. It sends the worker's steps to the ps, and calls that.
@@ -63,6 +65,8 @@ class BatchStream:
             if buffer:
                 self._buffers.append(buffer)
                 self._task.state.skipped += buffer.skipped
+                if self.skips:
+                    self.skips.add(buffer.rows, buffer.skipped)
                 self._settle(0)
             elif self._unhanded():
                 break
@@ -146,7 +150,9 @@ class BatchStream:
         if time.monotonic() - self._acknowledged_at > ACKNOWLEDGE_SECONDS:
             self._acknowledge()
 
-    def _acknowledge(self) -> None:
+    def _acknowledge(self, is_over: bool = False) -> None:
+        if self.skips:  # first, so that no position has records that its counts lack
+            self.skips.send(is_over)
         progress = self._progress | (self._buffers[0].progress() if self._buffers else {})
         self._task.splits.acknowledge(self._number, list(progress.items()), self._saw_records)
         self._progress, self._acknowledged_at = {}, time.monotonic()
@@ -164,7 +170,7 @@ class BatchStream:
             self.commit()
         if seconds and not state.managed_session:
             state.seconds = seconds  # the job has gone on to save and evaluate since its last step
-        self._acknowledge()
+        self._acknowledge(is_over=not self._task.desired.finish)
 
 
 class Inputs(list[BatchStream]):

@@ -1,0 +1,67 @@
+"""How many faults a run bears, and how long a task that keeps failing waits before it starts again."""
+
+import collections
+
+from yarn_bootstrap.protocol.config import Limits
+from yarn_bootstrap.protocol.messages import Slot
+from yarn_bootstrap.supervisor.policy.totals import Restart, Totals
+
+REFILL_SECONDS, TASKS_PER_REFILL = 30, 10  # of progress give one incident back, for so many tasks
+PROMPT_RESTARTS = 2
+LONGEST_PAUSE_SECONDS = 2 * REFILL_SECONDS  # so that one failing worker cannot outspend the progress of the rest
+STORAGE_RETRIES = 3
+
+
+class Budget:
+    """Progress is a step that the run has not reached before: catching up after a roll-back is none."""
+
+    def __init__(self, limits: Limits, totals: Totals) -> None:
+        self._limits, self._totals = limits, totals
+        self._spent = 0.0
+        self._incident: dict[Slot, Restart] = {}
+        self._losses, self._outages = collections.Counter[Slot](), collections.Counter[Slot]()  # since any progress
+        self._strikes = collections.Counter[Slot]()
+        self._highest_step: int | None = None
+        self._progressed_at = self._lost_at = 0.0
+
+    def refill(self, tasks: int, now: float) -> None:
+        step = self._totals.step
+        if step is not None and step > (self._highest_step or 0):
+            refills = min(1, (now - self._progressed_at) / REFILL_SECONDS) * max(1, tasks / TASKS_PER_REFILL)
+            self._spent, self._highest_step, self._progressed_at = max(0, self._spent - refills), step, now
+            self._losses.clear()
+            self._outages.clear()
+        elif step is None and now - self._lost_at > self._limits.stall_timeout:  # it has no step to show progress by
+            self._losses.clear()
+
+    def charge(self, slot: Slot, restart: Restart) -> str | None:
+        """Count a fault against --max-restarts. Returns why the run must end, if it must.
+
+        It is part of the incident before it if that is not yet recovered from, and has not hit this slot already.
+        """
+        if slot in self._incident or all(each.seconds is not None for each in self._incident.values()):
+            self._incident, self._spent = {}, self._spent + 1
+        self._incident[slot] = restart
+        if self._spent > self._limits.max_restarts:
+            return f"The run has spent its {self._limits.max_restarts} restarts (--max-restarts)."
+        return None
+
+    def count_loss(self, slot: Slot, now: float) -> str | None:
+        """For a container that was taken away, which costs nothing while the run gets on."""
+        self._losses[slot] += 1
+        self._lost_at = now
+        if self._losses[slot] > max(self._limits.max_restarts, Limits.max_restarts):
+            return f"That task was lost {self._losses[slot]} times, and the run made no progress in between."
+        return None
+
+    def count_outage(self, slot: Slot) -> str | None:
+        """For a file system that was away."""
+        self._outages[slot] += 1
+        return f"It was tried {self._outages[slot]} times." if self._outages[slot] > STORAGE_RETRIES else None
+
+    def pause(self, slot: Slot, has_stepped: bool) -> float:
+        """Seconds before this slot's next task. They double while its tasks take no step, or the budget is low."""
+        is_forgiven = has_stepped and self._spent <= self._limits.max_restarts / 2
+        self._strikes[slot] = 1 if is_forgiven else self._strikes[slot] + 1
+        doublings = self._strikes[slot] - PROMPT_RESTARTS
+        return min(LONGEST_PAUSE_SECONDS, 2**doublings) if doublings > 0 else 0

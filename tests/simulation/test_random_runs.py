@@ -1,0 +1,72 @@
+"""Whole runs from seeds. To see one again: pytest -m 'slow or not slow' -k 'seed1234-' tests/simulation"""
+
+import logging
+
+import pytest
+
+from support.random_runs import RandomRun
+from yarn_bootstrap.supervisor.policy import budget, failed_starts, lifecycle, recovery
+from yarn_bootstrap.supervisor.policy.explain import Ending
+
+IN_CI, IN_ALL = 300, 10_000
+
+
+@pytest.fixture(autouse=True)
+def _no_warnings_of_lost_stores(caplog):
+    caplog.set_level(logging.ERROR)
+
+
+def seeds(numbers, *marks):
+    return [pytest.param(seed, id=f"seed{seed}-", marks=marks) for seed in numbers]
+
+
+@pytest.mark.parametrize("seed", [*seeds(range(IN_CI)), *seeds(range(IN_CI, IN_ALL), pytest.mark.slow)])
+def test_a_run_ends_in_time_and_with_the_truth(seed):
+    run = RandomRun(seed)
+    try:
+        run.play()
+    except AssertionError as error:
+        raise AssertionError(f"seed {seed}, with {run.config.workers} workers, after {run.events}: {error}") from error
+
+
+def every_fault_is_an_incident(patch):
+    charge = budget.Budget.charge
+    patch.setattr(budget.Budget, "charge", lambda self, *args: self._incident.clear() or charge(self, *args))
+
+
+def a_crashed_container_is_free(patch):
+    count = recovery.Recovery._count
+    patch.setattr(
+        recovery.Recovery,
+        "_count",
+        lambda s, m, kind, *args: None if kind == Ending.EXITED else count(s, m, kind, *args),
+    )
+
+
+def three_failed_starts_end_the_run(patch):
+    patch.setattr(failed_starts.FailedStarts, "hopeless", lambda s, _: max(s._rounds.values(), default=0) >= 3 and "no")
+
+
+def a_stop_does_without_the_chief(patch):
+    stop = lifecycle.Lifecycle.stop
+    patch.setattr(lifecycle.Lifecycle, "can_save", False)
+    patch.setattr(
+        lifecycle.Lifecycle, "stop", lambda s, why: stop(s, why) if s._is_chief_running() else s.end(lifecycle.STOPPED)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("put_in", "found"),
+    [
+        (every_fault_is_an_incident, "has spent its 20 restarts"),
+        (a_crashed_container_is_free, "it hangs"),
+        (three_failed_starts_end_the_run, "a run that could finish"),
+        (a_stop_does_without_the_chief, "a stop lost work"),
+    ],
+)
+def test_the_seeds_of_ci_find_a_fault_that_is_put_into_the_supervisor(monkeypatch, put_in, found):
+    put_in(monkeypatch)
+    with pytest.raises(AssertionError, match=found):
+        for seed in range(IN_CI):
+            RandomRun(seed).play()
