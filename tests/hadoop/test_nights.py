@@ -23,7 +23,7 @@ import tensorflow.compat.v1 as tf
 
 class Pace(tf.train.SessionRunHook):
     def after_run(self, *_):
-        time.sleep(0.2 * os.path.exists(os.environ["HOLD"]))
+        time.sleep(2 * os.path.exists(os.environ["HOLD"]))
 """,
     "src/ads/__init__.py": "",
     "src/ads/train.py": """

@@ -55,15 +55,23 @@ class Agent:
             self.task.listen(HEARTBEAT_SECONDS if is_settled else EAGER_SECONDS)
         return last
 
+    def say_terminated(self) -> None:
+        """Skein does not pass on a container's exit code."""
+        self.identity.terminated = True
+        self._send_heartbeat()
+
+    def _send_heartbeat(self) -> None:
+        self.identity.sequence += 1
+        heartbeat = Heartbeat(**vars(self.identity) | vars(self.task.state))
+        self.store.put(messages.HEARTBEAT_PREFIX + self.container, messages.without_defaults(heartbeat))
+
     def tick(self, now: float, leaving: bool = False) -> DesiredState | None:
         """Send a heartbeat if one is due, and do what the supervisor wants. Returns that if it is the end."""
         state = self.task.state
         self._answered_at = self._answered_at or now
         try:
             if leaving or state.phase != self._sent_phase or now - self._sent_at >= HEARTBEAT_SECONDS:
-                self.identity.sequence += 1
-                heartbeat = Heartbeat(**vars(self.identity) | vars(state))
-                self.store.put(messages.HEARTBEAT_PREFIX + self.container, messages.without_defaults(heartbeat))
+                self._send_heartbeat()
                 self._sent_at, self._sent_phase = now, state.phase
             desired = DesiredState(**self.store.get(messages.DESIRED_PREFIX + self.container) or {})
         except rpc.Unreachable as error:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -65,7 +66,15 @@ def serve(
             stub = rpc.stub(Log, functools.partial(log.call, seconds=LOG_SECONDS))
             watched = Relayed(task, output, stub, role, container)
         identity = Heartbeat(role=role, index=UNASSIGNED, host=host)
-        desired = loop.Agent(store, container, identity, watched, 3 * run_info.config.heartbeat_timeout).serve()
+        agent = loop.Agent(store, container, identity, watched, 3 * run_info.config.heartbeat_timeout)
+        try:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            desired = agent.serve()
+        except KeyboardInterrupt:  # YARN kills us a quarter of a second later
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            agent.say_terminated()
+            signal.raise_signal(signal.SIGTERM)
+            raise
     finally:
         task.end()
     if run_info.on_cluster:

@@ -99,6 +99,7 @@ class Heartbeat(TaskState):
     index: int = 0
     host: str = ""
     sequence: int = 0
+    terminated: bool = False  # the container was sent SIGTERM, as when it is taken away, and so has not crashed
 
 
 @dataclass(frozen=True)

@@ -103,11 +103,7 @@ def test_a_panic_becomes_an_ordinary_error(hdfs_dir):
 def test_exiting_soon_after_a_write_does_not_abort(hdfs_dir):
     code = f"""if True:
         import time
-        from support.records import open_reader
-from yarn_bootstrap import storage
-from yarn_bootstrap.data.tables.directory import find_parts
-from yarn_bootstrap.errors import DataError
-from yarn_bootstrap.storage import files
+        from yarn_bootstrap import storage
         class SlowToGo:
             def __del__(self, sleep=time.sleep): sleep(1)
         slow = SlowToGo()

@@ -80,6 +80,8 @@ class Recovery:
         if self._lifecycle.stage >= Stage.ENDING:
             return
         who = str(member or f"a {container.role} container on {container.host or 'no host yet'}")
+        if kind == Ending.EXITED and member and member.heartbeat.terminated:
+            cause, kind = "its container was sent SIGTERM", Ending.TAKEN
         is_unstarted = not member or not member.at_work or (member.is_starting and members.is_spare(member.slot))
         if kind == Ending.MEMORY:
             self._grow(container, who, cause)
