@@ -109,6 +109,7 @@ class YarnBootstrap:
         with PortGuard(task, binding.port, has_server=not alone) as guard:
             cluster = guard.await_peers(FLAGS.ckp_dir)
             binding.release()
+            guard.take_given_port()
             _publish_flags(task, cluster)
             server = servers.NoServer() if alone else servers.Server(cluster, task.role, task.index)
             self._server = server  # TensorFlow cannot stop a server, so this one must not be collected

@@ -96,4 +96,4 @@ def test_with_kerberos_an_encryption_zone_is_refused_at_once(user, tmp_path_fact
         assert f"{zone}/data/part-00001 is in an encryption zone" in dry_run(f"{zone}/data", "model").failed(2)
         assert f"{zone}/new/model is in an encryption zone" in dry_run(plain, f"{zone}/new/model").failed(2)
         assert dry_run(plain, "model").code == 0
-        assert [storage.name(entry.uri) for entry in storage.listdir(zone)] == ["data"]
+        assert [storage.name(entry.uri) for entry in storage.listdir(zone)] == [".Trash", "data"]

@@ -82,7 +82,8 @@ def test_a_second_file_system_gets_its_token_and_the_run_stops_before_they_end(u
     direct = hadoop_conf.load()[f"dfs.namenode.rpc-address.minicluster.{active_namenode(cluster)}"]
     data = write_data(f"{folder}/data").replace("minicluster", direct)
     flags = [f"--data_dir={data}", f"--ckp_dir={folder}/model", "--epochs=500", f"--hold={held(user.folder)}"]
-    run = user.launch("submit", COUNTING, *ON_NODE, "--", *flags)
+    talkative = "--set-env=TF_CPP_MIN_LOG_LEVEL=0"
+    run = user.launch("submit", COUNTING, *ON_NODE, talkative, "--", *flags)
     warned = run.until("the warning", lambda status: any("delegation tokens end at" in n for n in status["notes"]))
     result = run.result()
 

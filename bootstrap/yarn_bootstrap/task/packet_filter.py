@@ -1,6 +1,7 @@
-"""Classic BPF programs that judge a packet by its source address. Any user may attach one to a socket of their own."""
+"""Classic BPF programs that judge a packet by its source address."""
 
 import ctypes
+import functools
 import ipaddress
 import itertools
 import socket
@@ -19,9 +20,21 @@ _ALL = 0xFFFFFFFF
 _BLOCK = 250  # a conditional jump reaches 255 instructions
 
 
+@functools.cache
+def may_drop() -> bool:
+    """Newer kernels let only a privileged process filter a TCP socket. Anyone may divert."""
+    try:
+        with socket.socket() as trial:
+            _attach(trial, _SO_ATTACH_FILTER, [(_RETURN, 0, 0, _ALL)])
+    except PermissionError:
+        return False
+    return True
+
+
 def drop_others(listener: socket.socket, networks: Iterable[Network]) -> None:
-    """Packets from anywhere else vanish. This replaces an earlier filter, but not on connections that exist."""
-    _attach(listener, _SO_ATTACH_FILTER, _program(networks, _ALL, 0))
+    """Packets from anywhere else vanish, if `may_drop`. This replaces a filter, but not on connections that exist."""
+    if may_drop():
+        _attach(listener, _SO_ATTACH_FILTER, _program(networks, _ALL, 0))
 
 
 def divert_others(first: socket.socket, networks: Iterable[Network]) -> None:

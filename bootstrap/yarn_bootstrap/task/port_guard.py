@@ -1,8 +1,8 @@
 """A task's port, open to the run's own hosts alone. TensorFlow would run any graph for anyone.
 
 We listen on the port first, and TensorFlow's server shares it. The kernel hands that server only connections from the
-run's hosts, so there is no moment without a guard, even if a script starts its server in another process. The server's
-own socket gets a filter too, which is all the guard there is on a port that the user chose.
+run's hosts, so there is no moment without a guard, even if a script starts its server in another process. Where the
+kernel allows it, the server's own socket gets a filter too, and that alone then guards a port that the user chose.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from yarn_bootstrap.errors import Replaced, UsageError
+from yarn_bootstrap.errors import ClusterError, Replaced, UsageError
 from yarn_bootstrap.protocol import addresses
 from yarn_bootstrap.protocol.addresses import Network
 from yarn_bootstrap.task import failure, packet_filter
@@ -36,6 +36,7 @@ class PortGuard:
         self._task, self._socket = task, None if port else _reserve()
         self.port: int = self._socket.getsockname()[1] if self._socket else port or 0
         self._always = addresses.allowed() if has_server else None
+        self._is_listening = False
         self._networks: list[Network] = self._always or []
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._follower = threading.Thread(target=self._follow_hosts, name="port guard", daemon=True)
@@ -58,6 +59,15 @@ class PortGuard:
             self._follower.start()
         return cluster
 
+    def take_given_port(self) -> None:
+        """Once it is free, and before the server starts."""
+        if self._always and not (self._socket or packet_filter.may_drop()):
+            try:
+                self._socket = _reserve(self.port)
+            except OSError as error:
+                raise ClusterError(f"cannot listen on port {self.port}: {error.strerror}") from error
+            self._filter_socket(listen=True)
+
     def _introduce(self, own: set[str], peers: Sequence[str]) -> None:
         hosts = [self._task.host, *(peer.rpartition(":")[0] for peer in peers)]
         self._task.shared.add_addresses(self._task.host, sorted(own | addresses.sources_towards(hosts)))
@@ -69,12 +79,14 @@ class PortGuard:
 
     def _filter_socket(self, listen: bool = False) -> None:
         if self._socket:
-            with _explained(len(self._networks)):
+            with self._lock, _explained(len(self._networks)):
                 packet_filter.drop_others(self._socket, self._networks)
                 if listen:
                     self._socket.listen()
                     self._socket.setblocking(False)
-                packet_filter.divert_others(self._socket, self._networks)
+                    self._is_listening = True
+                if self._is_listening:
+                    packet_filter.divert_others(self._socket, self._networks)
 
     def guard_server(self) -> None:
         """Filter this process's listeners on the port, and end the connections that the filter came too late for."""
@@ -98,14 +110,19 @@ class PortGuard:
                     self._refresh()
                 if (looks := looks + 1) == 10:  # a connection that was made, but not yet accepted, at the last look
                     self.guard_server()
-                while self._socket and select.select([self._socket], [], [], 0)[0]:
-                    with contextlib.suppress(BlockingIOError, ConnectionAbortedError):  # it has given up already
-                        self._socket.accept()[0].close()  # a peer that comes before the server, and will try again
+                self._turn_away()
         except Replaced:
             return  # its work is done, or else its lease tells it so
         except Exception as error:  # noqa: BLE001 (it is reported)
             if not self._closed.is_set():
                 failure.halt(self._task, error)
+
+    def _turn_away(self) -> None:
+        """Strangers, and peers that come before the server and will try again."""
+        with self._lock:
+            while self._is_listening and self._socket and select.select([self._socket], [], [], 0)[0]:
+                with contextlib.suppress(BlockingIOError, ConnectionAbortedError):  # it has given up already
+                    self._socket.accept()[0].close()
 
     def __exit__(self, *_: object) -> None:
         """The port stays guarded, for the hosts that it had last."""
@@ -122,15 +139,16 @@ def _some_of(cluster: Mapping[str, Sequence[str]]) -> list[str]:
     return [address for tasks in cluster.values() for address in tasks[:ROUTES_TRIED] if address]
 
 
-def _reserve() -> socket.socket:
-    """A free port, on the kind of socket that gRPC will choose: one for IPv4 and IPv6 if ::1 is there."""
+def _reserve(port: int = 0) -> socket.socket:
+    """That port or a free one, on the kind of socket that gRPC will choose: one for IPv4 and IPv6 if ::1 is there."""
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
         listener = socket.socket(socket.AF_INET6)
         listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     except OSError:
         listener = socket.socket(socket.AF_INET)
-    listener.bind(("", 0))
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))  # connections to it may be closing still
+    listener.bind(("", port))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # only now, or another run's port could come up
     os.environ["TF_GRPC_REUSE_PORT"] = "true"
     return listener

@@ -3,12 +3,13 @@
 import contextlib
 import ipaddress
 import random
+import select
 import socket
 import types
 
 import pytest
 
-from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.errors import ClusterError, UsageError
 from yarn_bootstrap.protocol import addresses, rpc
 from yarn_bootstrap.task import packet_filter, port_guard
 
@@ -19,14 +20,20 @@ def connect(port, source="127.0.0.1"):
         return socket.create_connection(("127.0.0.1", port), 0.05, (source, 0))
 
 
+def reaches(server, source):
+    connection = connect(server.getsockname()[1], source)
+    return bool(connection and select.select([server], [], [], 0.05)[0] and server.accept())
+
+
 def test_a_filter_admits_just_its_networks_among_thousands():
     rng = random.Random(0)
     hosts = [ipaddress.ip_address("127.1.0.0") + 2 * n for n in rng.sample(range(30_000), 1500)]
     networks = [*map(ipaddress.ip_network, hosts), *map(ipaddress.ip_network, ["127.2.3.0/24", "fd00::/8", "::1"])]
     tried = [*hosts[::100], *(host + 1 for host in hosts[::150]), "127.2.3.77", "127.2.4.77"]
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        packet_filter.drop_others(listener, networks)
-        admitted = [bool(connect(listener.getsockname()[1], str(source))) for source in tried]
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True, backlog=99) as guard:
+        packet_filter.divert_others(guard, networks)
+        with socket.create_server(guard.getsockname(), reuse_port=True) as server:
+            admitted = [reaches(server, str(source)) for source in tried]
     assert admitted == [True] * 15 + [False] * 10 + [True, False]
 
 
@@ -38,15 +45,30 @@ def task(monkeypatch):
     return types.SimpleNamespace()
 
 
-def test_a_server_is_guarded_from_its_first_moment_with_no_help_of_its_own(task):
-    with port_guard.PortGuard(task) as guard, socket.socket(guard._socket.family) as server:
+@pytest.mark.parametrize("privileged", [True, False])
+def test_a_server_is_guarded_from_its_first_moment_with_no_help_of_its_own(task, monkeypatch, privileged):
+    monkeypatch.setattr(packet_filter, "may_drop", lambda may=packet_filter.may_drop(): privileged and may)  # noqa: B008
+    with port_guard.PortGuard(task) as guard:
+        check_guarded(guard)
+
+
+def test_a_given_port_is_guarded_where_the_kernel_allows_no_filter(task, monkeypatch):
+    monkeypatch.setattr(packet_filter, "may_drop", lambda: False)
+    with socket.create_server(("", 0)) as earlier, port_guard.PortGuard(task, earlier.getsockname()[1]) as guard:
+        with pytest.raises(ClusterError, match=f"cannot listen on port {guard.port}"):
+            guard.take_given_port()
+        earlier.close()
+        guard.take_given_port()
+        check_guarded(guard)
+
+
+def check_guarded(guard):
+    with socket.socket(guard._socket.family) as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         server.bind(("", guard.port))
         server.listen()
-        server.settimeout(5)
-        assert not any(connect(guard.port, "127.0.0.2") for _ in range(8))
-        for _ in range(8):
-            assert connect(guard.port) and addresses.plain(server.accept()[1][0]).compressed == "127.0.0.1"
+        assert not any(reaches(server, "127.0.0.2") for _ in range(8))
+        assert all(reaches(server, "127.0.0.1") for _ in range(8))
 
 
 def test_a_strangers_earlier_connection_to_a_given_port_is_closed(task):
@@ -56,7 +78,7 @@ def test_a_strangers_earlier_connection_to_a_given_port_is_closed(task):
         guard.guard_server()
         ours.send(b"a")
         assert [each.recv(1) for each in (accepted[0], accepted[1], strangers)] == [b"a", b"", b""]
-        assert not connect(guard.port, "127.0.0.2")
+        assert bool(connect(guard.port, "127.0.0.2")) != packet_filter.may_drop()
 
 
 def test_a_server_can_ask_who_calls():
