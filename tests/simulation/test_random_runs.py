@@ -9,6 +9,7 @@ from yarn_bootstrap.supervisor.policy import budget, failed_starts, lifecycle, r
 from yarn_bootstrap.supervisor.policy.explain import Ending
 
 IN_CI, IN_ALL = 300, 10_000
+RARE = [2935, 3667]  # the error of a worker that is leaving; one that cannot start just as the run ends
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,10 @@ def seeds(numbers, *marks):
     return [pytest.param(seed, id=f"seed{seed}-", marks=marks) for seed in numbers]
 
 
-@pytest.mark.parametrize("seed", [*seeds(range(IN_CI)), *seeds(range(IN_CI, IN_ALL), pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seed",
+    [*seeds([*range(IN_CI), *RARE]), *seeds([n for n in range(IN_CI, IN_ALL) if n not in RARE], pytest.mark.slow)],
+)
 def test_a_run_ends_in_time_and_with_the_truth(seed):
     run = RandomRun(seed)
     try:

@@ -145,7 +145,8 @@ class RandomRun(World):
     def raises(self):
         if not self.settles():
             return
-        culprit = self.rng.choice([m for m in self.members if m.phase == Phase.RUNNING]).container
+        running = [m.container for m in self.members if m.phase == Phase.RUNNING and m.container.id in self.yarn.agents]
+        culprit = self.rng.choice(running)
         self.hurt(culprit.id, Fault.ERROR)
         failed = self.task(culprit.id).state.phase == Phase.FAILED
         outcome = self.end()

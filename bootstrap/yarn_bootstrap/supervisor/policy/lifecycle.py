@@ -112,7 +112,7 @@ class Lifecycle:
         if outcome.error:
             if late or all(member.heartbeat.stacks for member in at_work):
                 self.fail(explain.with_stacks(outcome.error, at_work), outcome.exit_code)
-        elif raised := [m for m in at_work if m.phase == Phase.FAILED and m.heartbeat.fault == Fault.ERROR]:
+        elif raised := [m for m in at_work if m.heartbeat.fault == Fault.ERROR and m.has_failed_at_work]:
             self.fail(explain.failure(raised[0]), JobError.exit_code)
         elif late or not at_work:
             self.end(outcome)

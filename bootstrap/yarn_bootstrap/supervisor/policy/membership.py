@@ -60,6 +60,10 @@ class Member:
         """Its task has no address yet, or failed before it had one."""
         return self.phase == Phase.STARTING or (self.phase == Phase.FAILED and self.heartbeat.port is None)
 
+    @property
+    def has_failed_at_work(self) -> bool:
+        return self.phase == Phase.FAILED and not self.is_starting
+
     def __str__(self) -> str:
         return f"{self.container.role} {self.index} on {self.heartbeat.host}"
 
@@ -155,10 +159,12 @@ class Membership:
             self._totals.roll_back()
 
     def shrink(self, now: float) -> None:
-        """Ask those beyond the wanted number to leave, and dismiss them once they have."""
+        """Ask those beyond the wanted number to leave, and dismiss them once they have. An error is judged first."""
         for member in self:
             if member.leaving_since is None and member.index >= self.wanted[member.container.role]:
                 member.leaving_since = now
+            if member.has_failed_at_work:
+                continue
             if member.leaving_since is not None and not self.is_finishing(member, now - member.leaving_since):
                 self.dismiss(member.container.id)
                 self.done.discard(member.slot)
