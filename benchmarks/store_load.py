@@ -2,22 +2,21 @@
 
     python benchmarks/store_load.py
 
-Needs a cluster. Load is counted for each heartbeat, not each second, so that a slow machine cannot flatter it.
+Needs a cluster. Each loop takes its turn on a simulated clock, at its own pace, since one machine cannot keep that pace
+for 1,000. Start-up is the first 10 s of that clock, in which all come to train, and the steady load is the next 10.
 Each task also asks the coordinator once for its ClusterSpec, which is counted apart.
 """
 
 import collections
+import heapq
 import json
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 from rig import verdict
 
-from support.runs import until
 from support.yarn import idle_application
 from yarn_bootstrap.agent import loop
 from yarn_bootstrap.protocol import messages
@@ -27,19 +26,17 @@ from yarn_bootstrap.protocol.skein_app import SkeinStore
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.loop import Supervisor
 
-SECONDS = 20
+SECONDS = 10
 
 
 class Counted:
     def __init__(self, store: SkeinStore) -> None:
-        self._store, self._lock, self.load = store, threading.Lock(), collections.Counter[str]()
+        self._store, self.load = store, collections.Counter[str]()
 
     def __getattr__(self, method: str) -> Any:
         def call(*args: Any) -> Any:
             result = getattr(self._store, method)(*args)
-            sequence = method == "put" and args[0].startswith(messages.HEARTBEAT_PREFIX)
-            with self._lock:
-                self.load.update(calls=1, bytes=len(json.dumps([args, result])), beats=sequence)
+            self.load.update(calls=1, bytes=len(json.dumps([args, result])))
             return result
 
         return call
@@ -59,7 +56,6 @@ class Simulated:
             self.state.phase, self.state.step = Phase.RUNNING, 0
 
     def listen(self, seconds: float) -> None:
-        time.sleep(seconds)
         if self.state.step is not None:
             self.state.step = self.state.progress_count = self.state.progress_count + 1
 
@@ -73,46 +69,40 @@ def measure(tasks: int) -> dict[str, float]:
     with idle_application() as app, tempfile.TemporaryDirectory() as folder:
         store: Any = Counted(SkeinStore(app))
         roles = ["ps"] + ["worker"] * (tasks - 1)
-        containers = [Container(app.add_container("worker").id, role, "running") for role in roles]
-        members = [Heartbeat(role=role, index=messages.UNASSIGNED, host="node.example") for role in roles]
-        coordinator, addresses = Coordinator(), []
-        info = RunInfo(
-            "run",
-            RunConfig("job", [f"--ckp_dir={folder}"], workers=tasks - 1, heartbeat_timeout=120),
-            folder,
-            False,
-            "",
-        )
-        ask = coordinator.methods("run")["cluster"]
+        containers = [Container(f"{role}_{number}", role, "running") for number, role in enumerate(roles)]
         granted: Any = Granted(containers)
-        over, latest = threading.Event(), {"tasks": [], "restarts": 0}
-        threads = [
-            threading.Thread(target=Supervisor(info, store, granted, coordinator, {}).run, args=(latest.update,))
+        coordinator, addresses, loads = Coordinator(), list[int](), []
+        info = RunInfo("run", RunConfig("job", [f"--ckp_dir={folder}"], workers=tasks - 1), folder, False, "")
+        supervisor, ask = Supervisor(info, store, granted, coordinator, {}), coordinator.methods("run")["cluster"]
+        identities = [Heartbeat(role=role, index=messages.UNASSIGNED, host="node.example") for role in roles]
+        agents = [
+            loop.Agent(store, container.id, identity, Simulated(ask, addresses), 60, tasks)
+            for container, identity in zip(containers, identities, strict=True)
         ]
-        for container, member in zip(containers, members, strict=True):
-            agent = loop.Agent(store, container.id, member, Simulated(ask, addresses), 120)
-            threads.append(threading.Thread(target=agent.serve, args=(over.is_set,)))
-        for thread in threads:
-            thread.start()
-        try:
-            until("all to train", lambda: sum(task["state"] == "running" for task in latest["tasks"]) == tasks, 600)
-            start_up = store.load.copy()
-            time.sleep(SECONDS)
-            steady = store.load - start_up
-            assert not latest["restarts"]
-        finally:
-            store.put(messages.STOP_KEY, True)
-            over.set()
-            for thread in threads:
-                thread.join(300)
-    print(
-        f"{tasks} tasks: {steady['calls'] / steady['beats']:.2f} calls"
-        f" and {steady['bytes'] / steady['beats']:,.0f} bytes a heartbeat,"
-        f" at {steady['beats'] / SECONDS / tasks:.2f} a second;"
-        f" {start_up['bytes'] / 1e6:.1f} MB to start, and {sum(addresses) / 1e6:.2f} MB of addresses"
-    )
-    for_each = {f"{what} for each heartbeat": steady[what] / steady["beats"] for what in ("calls", "bytes")}
-    return for_each | {f"{what} for each task to start": start_up[what] / tasks for what in ("calls", "bytes")}
+        turns = [(number / tasks / 10, number) for number in range(tasks + 1)]  # the last is the supervisor's
+        supervisor.begin(0)
+        for end in (SECONDS, 2 * SECONDS):
+            while turns[0][0] < end:
+                now, number = turns[0]
+                if number == tasks:
+                    supervisor.tick(now, lambda status: None)
+                else:
+                    agents[number].tick(now)
+                    agents[number].task.listen(0)
+                heapq.heapreplace(turns, (now + [*agents[number : number + 1], supervisor][0].pause, number))
+            status = supervisor.status()
+            assert not status["restarts"] and sum(task["state"] == "running" for task in status["tasks"]) == tasks
+            loads.append(store.load)
+            store.load = collections.Counter()
+        supervisor.close()
+    each = {
+        f"{what} for each task {when}": load[what] / tasks
+        for when, load in zip(("to start", "in training"), loads, strict=True)
+        for what in ("calls", "bytes")
+    }
+    figures = ", ".join(f"{value:,.0f} {name}" for name, value in each.items())
+    print(f"{tasks} tasks: {figures}; {sum(addresses) / 1e6:.2f} MB of addresses", flush=True)
+    return each
 
 
 if __name__ == "__main__":

@@ -110,7 +110,7 @@ class Task:
         yield from self._use_storage()
         self.confirm()
         self._variables().model = model = copy.deepcopy(self.world.checkpoint)
-        self._saved_at = self.world.now
+        self._saved_at, self.world.step_on_ps = self.world.now, model.step
         return model
 
     def _step(self, split=None):

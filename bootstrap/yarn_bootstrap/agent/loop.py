@@ -44,6 +44,7 @@ class Agent:
     identity: Heartbeat  # its role, its host, and its index unless the supervisor is to choose that
     task: Task
     retry_seconds: float  # for which the store may be out of reach
+    peers: int = 0
     _answered_at: float | None = None
     _sent_at: float = -math.inf
     _sent_phase: str = ""
@@ -51,9 +52,14 @@ class Agent:
     def serve(self, leave: Callable[[], bool] = lambda: False) -> DesiredState:
         """Until it is dismissed, or until `leave()` holds once a heartbeat is out. Returns what it was told last."""
         while not (last := self.tick(time.monotonic(), leave())):
-            is_settled = self.task.state.phase in (Phase.RUNNING, Phase.DONE)
-            self.task.listen(HEARTBEAT_SECONDS if is_settled else EAGER_SECONDS)
+            self.task.listen(self.pause)
         return last
+
+    @property
+    def pause(self) -> float:
+        """Until the next look. A large run's supervisor answers more slowly, so eagerness would only load the store."""
+        is_settled = self.task.state.phase in (Phase.RUNNING, Phase.DONE)
+        return HEARTBEAT_SECONDS if is_settled else min(HEARTBEAT_SECONDS, EAGER_SECONDS + self.peers / 1000)
 
     def say_terminated(self) -> None:
         """Skein does not pass on a container's exit code."""

@@ -66,7 +66,8 @@ def serve(
             stub = rpc.stub(Log, functools.partial(log.call, seconds=LOG_SECONDS))
             watched = Relayed(task, output, stub, role, container)
         identity = Heartbeat(role=role, index=UNASSIGNED, host=host)
-        agent = loop.Agent(store, container, identity, watched, 3 * run_info.config.heartbeat_timeout)
+        config = run_info.config
+        agent = loop.Agent(store, container, identity, watched, 3 * config.heartbeat_timeout, config.workers)
         try:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             desired = agent.serve()

@@ -77,6 +77,11 @@ class Supervisor:
     def is_over(self) -> bool:
         return self.policy.lifecycle.outcome is not None
 
+    @property
+    def pause(self) -> float:
+        """Between two ticks, each of which reads every heartbeat."""
+        return TICK_SECONDS + len(self.policy.members.by_container) / 1000
+
     def status(self) -> Status:
         facts = self._facts | {"provenance": self._provenance.describe(self._coordinator.shared.values)}
         return describe(self.policy, facts, self._coordinator.fraction(), self.recorder.earlier)
@@ -96,7 +101,7 @@ class Supervisor:
             self.begin(time.monotonic())
             while not self.is_over:
                 self.tick(time.monotonic(), watch)
-                time.sleep(TICK_SECONDS + len(self.policy.members.by_container) / 1000)
+                time.sleep(self.pause)
         except (BootstrapError, OSError) as error:
             self.policy.lifecycle.fail(str(error), getattr(error, "exit_code", BootstrapError.exit_code))
         return self.close(drain)
