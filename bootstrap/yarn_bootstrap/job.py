@@ -16,10 +16,10 @@ from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.protocol.job_args import qualify_flag
 from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER, Phase
 from yarn_bootstrap.storage import plugin
-from yarn_bootstrap.task import context, failure, request_ids, tf_patches
+from yarn_bootstrap.task import check_mode, context, failure, request_ids, tf_patches
 from yarn_bootstrap.task import tf_server as servers
 from yarn_bootstrap.task.port_guard import PortGuard, ServerBinding
-from yarn_bootstrap.training import gates, update
+from yarn_bootstrap.training import check_findings, gates, update
 from yarn_bootstrap.training import session as sessions
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
@@ -94,7 +94,7 @@ class YarnBootstrap:
 
     def busy(self) -> AbstractContextManager[None]:
         """Marks long work that takes no training step, so that it does not count as a stall."""
-        return sessions.busy(context.current())
+        return context.current().busy()
 
     def _graph(self) -> AbstractContextManager[object]:
         """The context that the job's own code runs in."""
@@ -131,10 +131,18 @@ class YarnBootstrap:
             sessions.refuse_unused_selection(task)
             if task.role == EVALUATOR:
                 raise UsageError("--evaluator needs a job that trains under `self.session`, with an evaluation")
+            cut_short = "the job trains in a session of its own, so what follows its first steps was not tried"
+            if check_mode.current and task.state.progress_count and cut_short not in task.state.notes:
+                task.note(cut_short)
+                raise sessions.Leaving(Phase.DONE)
 
         tf_patches.install(task, server.target, check_own_session)
         with self._graph(), tf.device(servers.device_setter(spec, task.index) if server else None):
-            self.worker_do(server, spec, task.index if task.role == WORKER else -1)
+            try:
+                self.worker_do(server, spec, task.index if task.role == WORKER else -1)
+            finally:
+                if check_mode.current:
+                    check_findings.record(check_mode.current, task, tf.get_default_graph())
         stream.inputs_of(task).close()
 
     def _serve(self, task: context.TaskContext, server: Any, spec: tf.train.ClusterSpec) -> None:

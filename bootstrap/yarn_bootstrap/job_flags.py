@@ -13,6 +13,7 @@ FLAGS = flags.FLAGS
 
 T = TypeVar("T")
 _ours: dict[str, Any] = {}
+VALIDATION_FLAGS = ("validation_data", "validation_where", "validation_fraction")
 
 
 def _define(define: Callable[..., Any], name: str, default: Any, text: str, **checks: Any) -> None:
@@ -61,6 +62,14 @@ class Settings:
     keep_checkpoints = _Flag("integer", 5, "How many checkpoints stay.", lower_bound=1)
     seed = _Flag("integer", 0, "Seeds the shuffling, and whatever else the job seeds with it.", lower_bound=0)
     eval_data = _Flag[str | None]("string", None, "The test data, if --data_dir has no test part.")
+    test_where = _Flag[list[str] | None]("multi_string", None, "These partitions are the test data.", True)
+    validation_data = _Flag[str | None]("string", None, "The validation data, if it lives elsewhere.", True)
+    validation_where = _Flag[list[str] | None]("multi_string", None, "These partitions are the validation data.", True)
+    validation_fraction = _Flag[float | None]("float", None, "Validate on this share of --split_by's keys.", True)
+    split_by = _Flag[str | None]("string", None, "The column whose hash decides whether a row is held out.", True)
+    validate_every = _Flag[int | None](
+        "integer", None, "Steps between validations. By default one follows each epoch.", True, lower_bound=1
+    )
     skip_bad_records = _Flag("bool", False, "Count damaged records and go on, in place of failing.")
     max_skipped_share = _Flag[float | None](
         "float", None, "Fail if more than this share of the records is skipped.", True, lower_bound=0, upper_bound=1
@@ -89,7 +98,7 @@ settings = Settings()
 _TRAINING_FLAGS = {name: flag for name, flag in vars(Settings).items() if isinstance(flag, _Flag)}
 
 
-def training_flags(*, batch_size: int, learning_rate: float | None, train_steps: int | None = None) -> None:
+def training_flags(*, batch_size: int = 32, learning_rate: float | None = None, train_steps: int | None = None) -> None:
     """Define the flags that the shipped jobs share, with these defaults. Sessions and inputs then follow them."""
     settings.are_defined = True
     given = {"batch_size": batch_size, "learning_rate": learning_rate, "train_steps": train_steps}
@@ -134,10 +143,25 @@ def parse(unused_args: Sequence[str] | None) -> None:
         refuse("that needs --update local", "local_steps")
     if settings.init_from is None:
         refuse("that needs --init_from", "init_optimizer", "init_partial")
+    _check_held_out()
     if settings.columns == []:
         raise UsageError("--columns is empty. Is a variable in the command unset?")
     if settings.epochs and FLAGS["train_steps"].using_default_value:
         FLAGS["train_steps"].value = None
+
+
+def _check_held_out() -> None:
+    fraction = settings.validation_fraction
+    if fraction is not None and not 0 < fraction < 1:
+        raise UsageError(f"--validation_fraction is between 0 and 1, not {fraction:g}")
+    if (fraction is None) != (settings.split_by is None):
+        raise UsageError(
+            "--validation_fraction and --split_by go together.\n"
+            "  Name the column, such as a user's id, whose rows must all be on one side."
+        )
+    for rivals in (VALIDATION_FLAGS, ("eval_data", "test_where")):
+        if len(given := [f"--{name}" for name in rivals if getattr(settings, name) is not None]) > 1:
+            raise UsageError(f"give only one of {' and '.join(given)}")
 
 
 def _not_yet_parsed(args: Sequence[str]) -> list[str]:

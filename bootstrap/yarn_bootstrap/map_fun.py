@@ -12,10 +12,10 @@ import tensorflow.compat.v1 as tf
 from absl import flags
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.data.schema import names_of
 from yarn_bootstrap.errors import DataError, JobError, UsageError
 from yarn_bootstrap.job import YarnBootstrap
 from yarn_bootstrap.job_flags import FLAGS, settings
+from yarn_bootstrap.names import names_of
 from yarn_bootstrap.protocol import job_args
 from yarn_bootstrap.protocol.messages import PS, WORKER
 from yarn_bootstrap.task import context

@@ -18,7 +18,10 @@ def test_the_tutorial(user, request, prelude):
     with stopped_afterwards(user.folder / "mini"):
         out = follow(user, text := section("docs/tutorial.md", "1."), prelude)
     assert re.search(r"(?s)```text\n(.*?)```", text)[1] in out and re.search(r"# (50000 .*)", text)[1] in out
-    assert figures("test auc", out) == [pytest.approx(0.73, abs=0.02)] * 3 and figures("examples", out) == [80_000] * 3
+    assert (
+        figures("test auc", out) == [pytest.approx(0.73, abs=0.02)] * 3
+        and figures("examples", out) == [pytest.approx(72_000, rel=0.01)] * 3
+    )
     assert out.count("wrote 50,000 rows") == 2 and "scores/_SUCCESS" in out
 
 

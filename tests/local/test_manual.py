@@ -14,6 +14,12 @@ def test_the_readmes_jobs_learn(user):
     assert float(re.findall(r"loss (\S+),", out)[1]) < 0.6  # 0.69 before any training
 
 
+@pytest.mark.slow
+def test_the_keras_page(user):
+    out = follow(user, (ROOT / "docs/keras.md").read_text().partition("\n## ")[0])
+    assert "check passed" in out and figures("val auc", out)[0] > 0.55 and "model/1" in out
+
+
 def test_the_python_api(user):
     out = follow(user, section("docs/commands.md", "From Python", "A Skein spec"))
     assert re.match(r"local_\w+ pending\n", out) and "master the run has succeeded" in out

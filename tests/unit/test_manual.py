@@ -22,9 +22,13 @@ def test_every_link_leads_somewhere():
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
 
 
+def test_the_tutorials_job_is_the_shipped_one():
+    assert (ROOT / "jobs/yarn_jobs/tabular.py").read_text() in (ROOT / "docs/tutorial.md").read_text()
+
+
 def test_every_symptom_is_a_message_of_ours():
     source = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in (ROOT / "bootstrap").rglob("*.py")))
     cells = re.findall(r"(?m)^\| (.*?) \|", (ROOT / "docs/troubleshooting.md").read_text())
     quoted = {text for cell in cells for text in re.findall("`(.*?)`", cell)}
-    made_elsewhere = {"ModuleNotFoundError", "the loss is nan", "unrecognized arguments"}
+    made_elsewhere = {"the loss is nan", "unrecognized arguments"}
     assert {text for text in quoted if text not in source} == made_elsewhere

@@ -21,7 +21,7 @@ class Zygote:
     ) -> None:
         self.path = str(folder / "zygote")
         self._log = log
-        self._env = os.environ | dict(variables)
+        self._env = {"PYTHONHASHSEED": "0", **os.environ, **variables}  # so that a set has one order in every task
         if search:
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, [*search, self._env.get("PYTHONPATH")]))
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -13,7 +13,8 @@ _GROUPS: dict[type[Settings], str] = {Limits: "limits", Placement: "on YARN", Lo
 
 
 def add(parser: argparse.ArgumentParser, kind: type[Settings], command: str) -> None:
-    fields = [each for each in kind.fields(command) if command != "master" or each not in Login.fields()]
+    unused = {"master": Login.fields(), "check": Limits.fields()}.get(command, [])
+    fields = [each for each in kind.fields(command) if each not in unused]
     groups = {each: parser.add_argument_group(title) for each, title in _GROUPS.items() if issubclass(kind, each)}
     for field in fields:
         group = next((group for each, group in groups.items() if field in each.fields()), parser)

@@ -20,6 +20,7 @@ from yarn_bootstrap.protocol.commands import Access
 from yarn_bootstrap.protocol.status import blank
 
 COMMANDS = {
+    "check": "try a job on a few batches",
     "run": "train on this machine",
     "submit": "train on YARN",
     "status": "list your runs, or show one",
@@ -39,7 +40,7 @@ COMMANDS = {
     "master": "in a Skein spec: the master's script",
     "container": "in a Skein spec: the script of each ps and worker",
 }
-TAKE_A_JOB = ("run", "submit", "master")
+TAKE_A_JOB = ("check", "run", "submit", "master")
 
 
 class Parser(argparse.ArgumentParser):

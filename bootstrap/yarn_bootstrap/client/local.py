@@ -94,7 +94,7 @@ def show_help(config: RunConfig) -> NoReturn:
     os.execv(sys.executable, [sys.executable, *job, "--help"])
 
 
-def _search_path(config: RunConfig, temporary: Path) -> list[str]:
+def search_path(config: RunConfig, temporary: Path) -> list[str]:
     return [*local_paths(config.code, temporary), *([] if config.is_file else [str(Path.cwd())])]
 
 
@@ -104,7 +104,7 @@ def check(config: RunConfig) -> None:
     if config.tensorboard:
         tensorboard.require()
     with scratch.folder() as temporary:
-        check_job(config.entry_point, _search_path(config, temporary))
+        check_job(config.entry_point, search_path(config, temporary))
     job_args.path_flag(config.job_args, "ckp_dir", on_cluster=False)
     check_data(*job_args.data_flags(config.job_args, on_cluster=False))
 
@@ -138,7 +138,7 @@ def supervise(config: RunConfig, run_id: str, interrupts: Interrupts) -> Status:
         entry = registry.Entry(run_id, config.title, f"unix:{folder}/supervisor")
         entry.logs.mkdir(mode=0o700, parents=True, exist_ok=True)
         import_log = stack.enter_context((entry.logs / "tensorflow-import.log").open("ab"))
-        zygote = Zygote(folder, import_log, _search_path(config, folder), config.task_variables)
+        zygote = Zygote(folder, import_log, search_path(config, folder), config.task_variables)
         stack.callback(zygote.close)
         store, coordinator = MemoryStore(), Coordinator()
         stack.callback(rpc.Server(entry.address, store.methods() | coordinator.methods(run_id)).close)

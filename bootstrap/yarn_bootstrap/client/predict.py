@@ -43,7 +43,7 @@ def prepare(model: str, data: str, dest: str, given: Scoring) -> tuple[Scoring, 
         max_skipped_share=given.max_skipped_share,
         **{
             n: getattr(given, n)
-            for n in ("workers", "signature", "batch_size", "skip_bad", "overwrite", "require_success")
+            for n in ("workers", "signature", "batch_size", "skip_bad", "overwrite", "require_success", "squeeze")
         },
     )
     config.files()

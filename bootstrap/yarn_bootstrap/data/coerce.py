@@ -7,6 +7,8 @@ import numpy as np
 from yarn_bootstrap.data.blocks import UNEVEN, Cells, object_array
 from yarn_bootstrap.data.features import BYTES, Feature
 
+ADVICE = "Give it a default, as in open_data(defaults={{{!r}: ...}}), or skip bad records."
+
 
 def fit(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.ndarray:
     """Give stored values a feature's type and shape. A record that does not fit is added to `bad`, and gets filler."""
@@ -32,7 +34,7 @@ def fit(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.nd
         column[counts <= 0] = feature.filler()
     else:
         for row in np.flatnonzero(counts <= 0).tolist():
-            bad.setdefault(row, f"Feature {name!r} is missing. Declare it with a default, or skip bad records.")
+            bad.setdefault(row, f"Feature {name!r} is missing. {ADVICE.format(name)}")
     return column
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Self
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from yarn_bootstrap.data.coerce import fit
 from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.data.reader import Reader
-from yarn_bootstrap.data.schema import names_of
 from yarn_bootstrap.data.splits import Plan
 from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.names import names_of
 
 SAMPLE = "package://yarn_bootstrap/data/sample"
 SIDE, PIXELS, CLASSES = 28, 784, 10
@@ -32,12 +33,14 @@ class MnistReader(Reader):
         stored = self.features
         self._images, self._label = self._choose(stored)
         # A column of text is read as float64, since its first rows may hide that it has fractions.
-        self._wanted = dict.fromkeys([*self._images, self._label], Feature("float64"))
-        if len(self._images) == 1:
-            self._wanted[self._images[0]] = stored[self._images[0]]
-        self._scanner = Scanner(self._options, self._stored(self._wanted))
+        wanted = dict.fromkeys([*self._images, self._label], Feature("float64"))
+        self._want(wanted | ({self._images[0]: stored[self._images[0]]} if len(self._images) == 1 else {}))
         self.features = {"image_raw": Feature("uint8", [PIXELS]), "label": Feature("int64")}
         self.partition_columns = []
+
+    def select(self, names: Collection[str], mark_nulls: bool = False) -> Self:
+        """A digit is read whole."""
+        return self
 
     def _choose(self, stored: Mapping[str, Feature]) -> tuple[list[str], str]:
         """The names of the image, or of its 784 columns, and of the label."""

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,7 @@ from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.names import names_of
 
 SAMPLED_BLOCKS = 2
 _WHOLE = re.compile(r"[+-]?[0-9]{1,19}")
@@ -148,11 +149,6 @@ def sample(files: Sequence[DataFile], scanner: Scanner, count: int, skip_bad: bo
         where = files[0].uri + (f" or the {len(files) - 1:,} other files" if files[1:] else "") if files else "it"
         raise DataError(f"the data is empty: there are no records in {where}")
     return inference
-
-
-def names_of(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
 
 
 def partition_features(files: Sequence[DataFile]) -> dict[str, Feature]:

@@ -16,6 +16,7 @@ from tensorflow.python.eager.context import eager_mode
 from tensorflow.python.trackable.resource import ResourceTracker, resource_tracker_scope
 
 from yarn_bootstrap.keras_job import unsupported
+from yarn_bootstrap.training.update.rule import Unsaved
 
 SEED_STRIDE = 1_000_003  # between the workers' seeds; far enough that no layer gets another layer's
 
@@ -27,26 +28,40 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+def checkpoint_names(model: keras.Model) -> dict[int, str]:
+    """Each variable's name in a checkpoint, by its id. Keras's own names depend on what else the process has built."""
+    states = [each for each in model.optimizer.variables if each.name != "learning_rate"]
+    groups = {"model": model.weights, "optimizer": states}
+    return {id(each): f"{group}/{number}" for group, some in groups.items() for number, each in enumerate(some)}
+
+
 class GraphBridge:
     """The graph's copy of each variable of a built `model`. Weights and optimizer state are shared, on the ps.
 
-    Checkpoints hold `model.weights[N]` as `model/N`, and the optimizer's variables but for the rate as `optimizer/N`.
-    Keras's own names depend on what else the process has built.
+    The learning rate is each worker's own, unless `shares_rate` lets the chief change it for all.
     """
 
-    def __init__(self, model: keras.Model, worker: int) -> None:
+    def __init__(self, model: keras.Model, worker: int, shares_rate: bool = False) -> None:
         self.model, self._worker = model, worker
         self._step = tf.train.get_or_create_global_step()
         self._own_device = tf.no_op().device
         self._shared: dict[Any, tf.Variable] = {}
         self._captured: dict[Any, tf.Tensor] = {}
+        self._tables: dict[int, Any] = {}
         self._traces: list[Any] = []  # they own the Python functions and the tables that their ops use
-        for number, weight in enumerate(model.weights):
-            self._share(weight, f"model/{number}", "")
+        self.own_variables: list[tf.Variable] = []  # the originals of those that are not shared
+        names = checkpoint_names(model)
+        for weight in model.weights:
+            self._share(weight, names[id(weight)], "")
         stems = [(each.path.replace("/", "_") + "_", self.copy_of(each).device) for each in model.trainable_weights]
-        for number, state in enumerate(each for each in model.optimizer.variables if each.name != "learning_rate"):
+        for state in (each for each in model.optimizer.variables if id(each) in names):
             beside = next((device for stem, device in stems if state.name.startswith(stem)), "")
-            self._share(state, f"optimizer/{number}", beside)
+            self._share(state, names[id(state)], beside)
+        if shares_rate and (rate := unsupported.rate_variable(model.optimizer)) is not None:
+            self._share(rate, "learning_rate", "", [Unsaved])
+
+    def is_shared(self, variable: keras.Variable | tf.Variable) -> bool:
+        return (variable.value if isinstance(variable, keras.Variable) else variable).ref() in self._shared
 
     def copy_of(self, variable: keras.Variable | tf.Variable) -> tf.Variable:
         return self._shared[(variable.value if isinstance(variable, keras.Variable) else variable).ref()]
@@ -58,6 +73,18 @@ class GraphBridge:
             for original, value in zip(self._shared, values, strict=True):
                 original.deref().assign(value)
         return int(step)
+
+    def values(self) -> list[np.ndarray]:
+        """The model's, for `push`."""
+        with eagerly():
+            return [original.deref().numpy() for original in self._shared]
+
+    def push(self, session: tf.Session, before: list[np.ndarray]) -> list[str]:
+        """Give the session those of the model's values that have changed, and return their names."""
+        pairs = zip(self._shared.values(), before, self.values(), strict=True)
+        changed = [copy for copy, old, new in pairs if np.asarray(old).tobytes() != np.asarray(new).tobytes()]
+        session.run([copy.initializer for copy in changed])  # which reads the model
+        return [copy.op.name for copy in changed]
 
     def call(self, function: Callable[[Any], Any], argument: Any, effects: bool = True) -> Any:
         """`function(argument)` as ops of the graph. Without `effects`, it needs only what its result is made of."""
@@ -82,10 +109,10 @@ class GraphBridge:
             output.set_shape(original.shape)
         return _packed(traced.structured_outputs, outputs)
 
-    def _share(self, variable: keras.Variable, name: str, device: str) -> None:
+    def _share(self, variable: keras.Variable, name: str, device: str, collections: list[Any] | None = None) -> None:
         original, start = variable.value, _value_of(variable.value)
         with tf.device(device):
-            self._shared[original.ref()] = tf.Variable(start, name=name, trainable=variable.trainable)
+            self._shared[original.ref()] = tf.Variable(start, variable.trainable, collections, name=name)
         self._captured[original.handle.ref()] = self._shared[original.ref()].handle
 
     def _stand_in(self, tensor: tf.Tensor, traced: Any) -> tf.Tensor:
@@ -95,7 +122,8 @@ class GraphBridge:
                 if variable is not None:
                     self._captured[tensor.ref()] = self._local(variable).handle
                 elif tensor.dtype == tf.resource:
-                    self._captured[tensor.ref()] = _table_behind(tensor)
+                    self._tables = self._tables if id(tensor) in self._tables else static_tables()
+                    self._captured[tensor.ref()] = _copy_of_table(self._tables.get(id(tensor)))
                 else:
                     self._captured[tensor.ref()] = tf.constant(tensor.numpy(), tensor.dtype)
         return self._captured[tensor.ref()]
@@ -103,6 +131,7 @@ class GraphBridge:
     def _local(self, original: tf.Variable) -> tf.Variable:
         """One that is this worker's own, and in no checkpoint: a seed, a metric's sum, the learning rate."""
         start = _value_of(original)
+        self.own_variables.append(original)
         if "seed_generator_state" in original.name:  # a seed, and a count of draws that a restart carries on
             start += tf.cast(tf.stack([tf.constant(self._worker * SEED_STRIDE, tf.int64), self._step]), start.dtype)
         return tf.Variable(start, name="local", trainable=False, collections=[tf.GraphKeys.LOCAL_VARIABLES])
@@ -125,11 +154,14 @@ def _value_of(original: tf.Variable) -> tf.Tensor:
     return value
 
 
-def _table_behind(handle: tf.Tensor) -> tf.Tensor:
-    """A handle does not lead to its table, which the user may keep anywhere."""
-    tables = (each for each in gc.get_objects() if issubclass(type(each), tf.lookup.StaticHashTable.__base__))
+def static_tables() -> dict[int, Any]:
+    """By the id of their handles. A handle does not lead to its table, which the user may keep anywhere."""
+    kind = tf.lookup.StaticHashTable.__base__
+    return {id(each._resource_handle): each for each in gc.get_objects() if issubclass(type(each), kind)}
+
+
+def _copy_of_table(table: Any) -> tf.Tensor:
     with eagerly():
-        table = next((each for each in tables if each.resource_handle is handle), None)
         if table is None:
             unsupported.refuse("a resource that is neither a variable nor a static table", "Use a Keras lookup layer.")
         contents = [part.numpy() for part in table.export()] if table.size() else None

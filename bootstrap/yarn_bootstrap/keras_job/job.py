@@ -1,23 +1,30 @@
 """The base class of a job that trains a Keras model."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import tensorflow.compat.v1 as tf
+from keras.src.trainers.data_adapters.tf_dataset_adapter import make_class_weight_map_fn
 
-from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job import YarnBootstrap
 from yarn_bootstrap.job_flags import FLAGS, settings, training_flags
-from yarn_bootstrap.keras_job import result, step, unsupported
-from yarn_bootstrap.keras_job import warm_start as keras_warm_start
+from yarn_bootstrap.keras_job import adapt, agreement, callbacks, eager_check, result, step, unsupported
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
-from yarn_bootstrap.rundir import init_from
-from yarn_bootstrap.task import context
-from yarn_bootstrap.training import warm_start
-from yarn_bootstrap.training.export import Export
+from yarn_bootstrap.keras_job.learned import Learned
+from yarn_bootstrap.keras_job.survey import Survey
+from yarn_bootstrap.task import check_mode, context
+from yarn_bootstrap.training import epochs
+from yarn_bootstrap.training.export import DEFAULT_SIGNATURE, Export
+from yarn_bootstrap.training.input import adapters, dataset, stream
 from yarn_bootstrap.training.input.dataset import Dataset, open_data
+
+Signature = Callable[[Mapping[str, tf.Tensor]], Any]
 
 
 class KerasJob(YarnBootstrap):
@@ -25,6 +32,9 @@ class KerasJob(YarnBootstrap):
 
     It takes the training flags. Call `training_flags` first to give them other defaults.
     """
+
+    _all_training_data: Dataset | None = None
+    _column_specs: Mapping[str, tf.TensorSpec] = {}
 
     def model(self) -> keras.Model:
         """A compiled Keras 3 model. Each worker calls this once, eagerly; the chief's weights start the training."""
@@ -38,44 +48,109 @@ class KerasJob(YarnBootstrap):
         """The training data, and the test data if there is any."""
         return open_data()
 
+    def callbacks(self) -> Sequence[keras.callbacks.Callback]:
+        """The chief runs their `on_train_*` and `on_epoch_*` methods, while the workers wait."""
+        return []
+
+    def class_weight(self) -> Mapping[int, float] | None:
+        """By label, as for `fit`. It weighs the training loss, and no held-out one."""
+        return None
+
+    def signatures(self) -> Mapping[str, Signature]:
+        """More signatures to export, by name. Each is a function from a batch to a tensor, or to a dict of them."""
+        return {}
+
+    def adapt(self, layers: adapt.Layers | keras.utils.FeatureSpace) -> None:
+        """In `model`: set preprocessing layers, given by column, from one pass that the workers share."""
+        adapt.adapt(context.current(), self._training_data("adapt"), layers)
+
+    def total_steps(self) -> int:
+        """In `model`: how many optimizer steps the run is to take, for a schedule. It may have to count the rows."""
+        train, passes = self._training_data("total_steps"), _epochs()
+        if passes is None and not settings.train_steps:
+            raise UsageError("`total_steps` needs --epochs or --train_steps")
+        workers = (
+            (settings.replicas_to_aggregate or context.current().run_info.config.workers)
+            if settings.update == "sync"
+            else 1
+        )
+        steps = passes * math.ceil(train._count() / (FLAGS.batch_size * workers)) if passes else math.inf
+        return int(min(steps, settings.train_steps or math.inf))
+
     def start(self, unused_args: Sequence[str] | None = None) -> None:
-        training_flags(batch_size=32, learning_rate=None)
+        training_flags()
         super().start(unused_args)
 
     def worker_do(self, server: Any, cluster_spec: tf.train.ClusterSpec, task_id: int) -> None:
         unsupported.check_backend()
-        task = context.current()
+        task, graph = context.current(), tf.get_default_graph()
         train, test = self.data()
-        has_an_end = settings.epochs or settings.train_steps or settings.early_stop
-        batch = train.shuffle_batch(FLAGS.batch_size, epochs=None if has_an_end else 1)
+        self._all_training_data, self._column_specs = train, adapters.specs_of(train.features)
         with eagerly(), self.busy():
             keras.utils.set_random_seed(settings.seed)
-            model = self._checked_model()
-            step.build(model, self._prepared, batch)
-            earlier = warm_start.source(task) if task_id == 0 else None
-            if from_file := earlier and earlier.endswith(init_from.KERAS) and earlier:
-                keras_warm_start.load(task, model, from_file)
+            with dataset.unshared():
+                model = self._checked_model()
+                given = callbacks.check(_hook(self, "callbacks"), model)
+                for_training, signatures = self._weighted(_hook(self, "class_weight")), dict(_hook(self, "signatures"))
+            if check_mode.current:
+                eager_check.take_step(model, for_training, train, self.prepare)
+            step.build(model, for_training, self._column_specs)
+            survey = self._survey(model, for_training, signatures)
+            learned = Learned(model, survey)
+            learned.check_saving()
+            agreement.agree(task, learned, graph)
             tf.set_random_seed(settings.seed + max(task_id, 0))  # for what draws from tf.random
-        if from_file:
-            tf.add_to_collection(warm_start.LOADED, from_file)
-        bridge = GraphBridge(model, max(task_id, 0))
-        loss, train_op = step.training_step(task, bridge, self._prepared, batch)
+        if not survey.columns:
+            raise JobError("the model uses no column of the data")
+        train, test = train._select(survey.columns), test and test._select(survey.columns)
+        batch = train.shuffle_batch(FLAGS.batch_size, epochs=_epochs())
+        bridge = GraphBridge(model, max(task_id, 0), shares_rate=bool(given))
+        loss, train_op, logs = step.training_step(task, bridge, for_training, batch)
         outcome = result.Result(bridge, test, self._prepared, batch)
-        export = Export(batch, **result.outputs(bridge, self._prepared, batch)) if settings.export_dir else None
+        if test or train.validation:
+            outcome.trace()
+        if given:
+            graph.add_to_collection(epochs.Callbacks, callbacks.KerasCallbacks(task, bridge, given, logs))
+            stream.inputs_of(task)[0].before_acknowledging = functools.partial(logs.send, task)
+        is_exported = settings.export_dir or (check_mode.current and (signatures or step.has_own(model, "call")))
+        export = self._export(bridge, batch, signatures) if is_exported else None
+        eager_check.describe(model)
         with self.session(server, loss=loss, evaluation=outcome, export=export) as session:
             while not session.should_stop():
-                session.run(train_op)
+                logs.add(task, session.run([train_op, logs.sums])[1])
         if task_id == 0:
-            task.note(f"the Keras model is in {outcome.save(task, FLAGS.ckp_dir)}")
+            task.update(keras_file=outcome.save(task, FLAGS.ckp_dir, learned))
+            task.note(f"the Keras model is in {task.state.keras_file}")
 
     def _graph(self) -> AbstractContextManager[object]:
         return tf.Graph().as_default()  # Keras needs TensorFlow 2's behaviour, so that stays on
 
+    def _training_data(self, asker: str) -> Dataset:
+        if self._all_training_data is None or not tf.executing_eagerly():
+            raise JobError(f"call `{asker}` from `model`")
+        return self._all_training_data
+
+    @tf.autograph.experimental.do_not_convert
+    def _whole(self, batch: step.Batch) -> dict[str, tf.Tensor]:
+        """Nothing depends on a column that is not read, but the job's code may still name it."""
+        rows = tf.shape(next(iter(batch.values())))[0]
+        absent = {name: spec for name, spec in self._column_specs.items() if name not in batch}
+        blanks = {
+            n: tf.zeros([rows, *(size or 1 for size in spec.shape[1:])], spec.dtype) for n, spec in absent.items()
+        }
+        return {name: (blanks | dict(batch))[name] for name in {**self._column_specs, **batch}}
+
     def _prepared(self, batch: step.Batch) -> tuple[Any, Any, Any]:
-        data = self.prepare(dict(batch))
+        data = self.prepare(self._whole(batch))
         if not isinstance(data, tuple) or len(data) not in (2, 3):
             raise JobError("`prepare` must return a tuple: (inputs, labels) or (inputs, labels, sample weights)")
         return keras.utils.unpack_x_y_sample_weight(data)
+
+    def _weighted(self, class_weight: Mapping[int, float] | None) -> step.Prepare:
+        if not class_weight:
+            return self._prepared
+        weigh = make_class_weight_map_fn(class_weight)
+        return lambda batch: weigh(*self._prepared(batch))
 
     def _checked_model(self) -> keras.Model:
         model = self.model()
@@ -83,3 +158,42 @@ class KerasJob(YarnBootstrap):
         if FLAGS["learning_rate"].present:
             unsupported.set_learning_rate(model.optimizer, FLAGS.learning_rate)
         return model
+
+    def _survey(self, model: keras.Model, prepare: step.Prepare, signatures: Mapping[str, Signature]) -> Survey:
+        def everything(batch: step.Batch) -> list[Any]:
+            prepared = prepare(batch)
+            step.dry_step(model, prepared)
+            results = [step.call(model, prepared[0], False)] if step.has_own(model, "call") else []
+            if step.has_own(model, "test_step"):
+                results.append(model.test_step(step.data_for(model, self._prepared(batch))))
+            return results + [function(dict(batch)) for function in signatures.values()]
+
+        survey = Survey(everything, self._column_specs)
+        survey.refuse_casts_of_text(self.prepare)
+        return survey
+
+    def _export(self, bridge: GraphBridge, batch: step.Batch, signatures: Mapping[str, Signature]) -> Export:
+        def traced(function: Signature) -> Any:
+            return bridge.call(lambda batch: function(self._whole(batch)), batch, effects=False)
+
+        outputs = {name: result.named(traced(function)) for name, function in signatures.items()}
+        if DEFAULT_SIGNATURE not in outputs and step.has_own(bridge.model, "call"):
+            outputs[DEFAULT_SIGNATURE] = result.outputs(bridge, self._prepared, batch)
+        if not outputs:
+            raise JobError("there is nothing to export: the model has no `call`, and the job no `signatures`")
+        return Export.of_signatures(batch, outputs)
+
+
+def _epochs() -> int | None:
+    return settings.epochs or (None if settings.train_steps or settings.early_stop else 1)
+
+
+def _hook(job: KerasJob, name: str) -> Any:
+    """A job may have an attribute of its own by such a name, or a method that takes arguments."""
+    own = getattr(job, name)
+    if callable(own) and all(
+        each.default is not each.empty or "VAR" in each.kind.name for each in inspect.signature(own).parameters.values()
+    ):
+        return own()
+    context.current().note(f"the job's `{name}` is no method without arguments, so it has no effect")
+    return getattr(KerasJob, name)(job)

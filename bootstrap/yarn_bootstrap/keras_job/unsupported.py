@@ -24,8 +24,6 @@ def check_model(model: Any, in_step: bool) -> None:
         refuse(f"a model of type {kind}", "`model` must return a Keras 3 model.")
     if not model.compiled or model.optimizer is None:
         refuse("an uncompiled model", "Call `compile` in `model`, with an optimizer.")
-    if getattr(model.train_step, "__func__", None) is not keras.Model.train_step:
-        refuse(f"a custom train_step ({type(model).__name__} has one)", "Override `compute_loss`, or use --plain.")
     if model.run_eagerly:
         refuse("run_eagerly=True", "The model trains in a graph.")
     optimizer = inner(model.optimizer)
@@ -52,6 +50,12 @@ def check_built(model: keras.Model) -> None:
 def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
     """Mixed precision wraps the user's optimizer in another."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
+    """None for a schedule."""
+    rate = inner(optimizer)._learning_rate
+    return rate if isinstance(rate, keras.Variable) else None
 
 
 def set_learning_rate(optimizer: keras.Optimizer, rate: float) -> None:

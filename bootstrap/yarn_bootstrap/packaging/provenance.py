@@ -61,7 +61,7 @@ def _command(config: RunConfig, on_cluster: bool) -> list[str]:
     flags += [f"--code={Path(entry).expanduser().absolute()}" for entry in config.code]
     flags += [f"--set-env={name}" for name in config.variables]  # never their values
     args = job_args.without(config.job_args, *_OUTPUTS)
-    for name in ("data_dir", "eval_data", "init_from"):
+    for name in ("data_dir", "eval_data", "validation_data", "init_from"):
         if (given := job_args.flag_values(args, name)) and given[-1].strip():
             args = [*job_args.without(args, name), f"--{name}={job_args.qualify_flag(name, given[-1], on_cluster)}"]
     return ["yarn-bootstrap", "run", job, *flags, *(["--", *args] if args else [])]

@@ -32,12 +32,15 @@ class PredictConfig:
     options: ReadOptions = field(default_factory=ReadOptions)
     where: list[str] = field(default_factory=list)
     require_success: bool = False
+    squeeze: bool = False
 
     def files(self) -> list[DataFile]:
         return list(find_files(self.data, Selection.parse(self.where, self.require_success)))
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(
+            {n: v for n, v in dataclasses.asdict(self).items() if v or n != "squeeze"}
+        )  # --env may be older
 
     @classmethod
     def from_json(cls, text: str) -> "PredictConfig":

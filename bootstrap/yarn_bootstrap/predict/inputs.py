@@ -14,9 +14,9 @@ from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.formats import examples
 from yarn_bootstrap.data.padding import LENGTH_SUFFIX, pad
 from yarn_bootstrap.data.reader import Reader
-from yarn_bootstrap.data.schema import names_of
 from yarn_bootstrap.data.splits import Plan
 from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.names import names_of
 from yarn_bootstrap.predict.config import PredictConfig
 from yarn_bootstrap.predict.model import Model
 

@@ -16,7 +16,7 @@ from yarn_bootstrap.predict.destination import Destination
 from yarn_bootstrap.predict.scoring import Scorer, group_splits
 from yarn_bootstrap.rundir import record
 from yarn_bootstrap.task import context
-from yarn_bootstrap.training.input.dataset import agreed_plans
+from yarn_bootstrap.training.input.plans import agreed_plans
 from yarn_bootstrap.training.session import Leaving
 
 

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.data.schema import names_of
 from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.names import names_of
 from yarn_bootstrap.predict.config import PredictConfig
 from yarn_bootstrap.rundir import exports
 

@@ -13,8 +13,8 @@ from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.data.reader import Reader
-from yarn_bootstrap.data.schema import names_of
-from yarn_bootstrap.errors import DataError, UsageError
+from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.names import require_columns
 
 SAMPLED_FILES = 16
 
@@ -29,8 +29,7 @@ class PassThrough:
                 stored[name] = Feature(fed[name].dtype, stored[name].shape)
         self.wanted = {name: stored.get(name) or Feature(BYTES) for name in names}
         arrow, is_text = _sample(sample.plan.files, names, Scanner(options, self.wanted)) if names else ({}, False)
-        if missing := [name for name in names if name not in arrow and name not in stored]:
-            raise UsageError(f"--keep names {names_of(missing)}, and the data has: {names_of(stored)}")
+        require_columns([name for name in names if name not in arrow], stored, "--keep")
         types = {n: _type_of(stored[n], is_text or n in self._partitions) for n in names if n in stored}
         types |= {name: kind for name, kind in arrow.items() if name not in self._partitions}
         self.schema = pa.schema([(name, types[name]) for name in names])

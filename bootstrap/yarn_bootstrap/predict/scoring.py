@@ -78,8 +78,11 @@ class Scorer:
             raise DataError(f"the model refused one of {where}:\n  {cause}") from error
         if not results:
             return None, block.rows
-        outputs = [pa.chunked_array([from_numpy(each[name]) for each in results]) for name in self._model.outputs]
+        outputs = [pa.chunked_array([self._column(each[name]) for each in results]) for name in self._model.outputs]
         return pa.table([*kept, *outputs], [*self._config.keep, *self._model.outputs]), len(decoded.bad)
+
+    def _column(self, values: np.ndarray) -> pa.Array:
+        return from_numpy(values.ravel() if self._config.squeeze and set(values.shape[1:]) == {1} else values)
 
     def _skip(self, file: DataFile, damage: Damage) -> None:
         if not self._config.skip_bad:

@@ -61,6 +61,7 @@ class Reading(Access):
 class Scoring(Launch, Reading):
     keep: Sequence[str] = setting((), "columns to carry through unchanged", commas, "A,B")
     outputs: Sequence[str] = setting((), "of the model; by default all", commas, "A,B")
+    squeeze: bool = setting(False, "write an output of one value a row as a plain column, not a list", bool)
     signature: str | None = setting(None, "by default serving_default, or the only one", str, "NAME")
     input: Sequence[str] = setting(
         (), "feed an input from a column of another name", matching("[^=]+=.+", "like INPUT=COLUMN"), "INPUT=COLUMN"

@@ -119,13 +119,13 @@ class RunConfig(Login, Placement, Limits):
     """
 
     job: str | os.PathLike[str] = setting(
-        "", f"a .py file, a module, or one of: {', '.join(SHIPPED_JOBS)}", only=_SUPERVISING
+        "", f"a .py file, a module, or one of: {', '.join(SHIPPED_JOBS)}", only=(*_SUPERVISING, "check")
     )
-    args: Sequence[object] | Mapping[str, object] = setting((), "the job's own flags", only=_SUPERVISING)
+    args: Sequence[object] | Mapping[str, object] = setting((), "the job's own flags", only=(*_SUPERVISING, "check"))
     _: KW_ONLY
     name: str = setting("", "by which other commands find the run; by default the job's", str, "NAME", _STARTING)
     workers: int = setting(2, "tasks that read data and compute", count, only=_STARTING)
-    ps: int = setting(1, "parameter servers, which hold the variables", count, only=_TRAINING)
+    ps: int = setting(1, "parameter servers, which hold the variables", count, only=(*_TRAINING, "check"))
     min_workers: int | None = setting(None, "start with this many workers, and grow", count, only=_SUPERVISING)
     evaluator: bool = setting(False, "one more task, which measures each checkpoint", bool, only=_TRAINING)
     plain: bool = setting(False, "JOB is a script that starts its own server", bool, only=_SUPERVISING)
@@ -134,10 +134,15 @@ class RunConfig(Login, Placement, Limits):
     logdir: str | None = setting(
         None, "what TensorBoard shows, if not the checkpoints' folder", filled, "DIR", _SUPERVISING
     )
-    code: Sequence[str] = setting((), "more packages for the job to import", str, "DIR|WHEEL", _TRAINING)
+    code: Sequence[str] = setting((), "more packages for the job to import", str, "DIR|WHEEL", (*_TRAINING, "check"))
     gpus: int = setting(0, "for each worker", count, only=_STARTING)
     set_env: Sequence[str] | Mapping[str, object] = setting(
-        (), "a variable for the tasks; with no value, this shell's", _variable, "NAME[=VALUE]", _STARTING, repr=False
+        (),
+        "a variable for the tasks; with no value, this shell's",
+        _variable,
+        "NAME[=VALUE]",
+        (*_STARTING, "check"),
+        repr=False,
     )
     allow_hosts: str = setting(
         "", "more networks that may reach the tasks' ports, or `any`", str, "NETWORKS", _STARTING
@@ -183,7 +188,7 @@ class RunConfig(Login, Placement, Limits):
             except UsageError as error:
                 raise UsageError(f"--config {path}: {error}") from None
             values = first | {n: first.get(n, ()) + v if isinstance(v, tuple) else v for n, v in values.items()}
-        if command in _TRAINING and not values.get("job"):
+        if command in (*_TRAINING, "check") and not values.get("job"):
             raise UsageError(f"the following arguments are required: JOB\n  See: yarn-bootstrap {command} --help")
         return cls(**values)
 

@@ -32,6 +32,12 @@ class Round(TypedDict, total=False):
     counted: bool
 
 
+class Due(TypedDict):
+    epochs: int  # of the first input, that are wholly trained on
+    is_over: bool  # no other follows
+    mark: int  # of a pause at a step that every worker has reached, or 0
+
+
 class Splits(Protocol):
     """Shares out the data. Inputs are numbered in the order in which each worker opens them."""
 
@@ -83,6 +89,32 @@ class Progress(Protocol):
         """Unless the caller insists, it is true also while there is no evaluator to wait for."""
 
 
+class Pauses(Protocol):
+    """Holds the workers while the chief validates or runs callbacks: at the end of an epoch, or at a step."""
+
+    def hold(self, by_epoch: bool, state: dict[str, Any], /) -> None:
+        """Before training begins. With `by_epoch`, the first input gives out only the epochs that `resume` opens."""
+
+    def enter(self) -> None:
+        """The caller takes steps from now on, so a pause at a step waits for it."""
+
+    def wait_at(self, mark: int, /) -> bool | None:
+        """Whether to go on after the pause of this number. None while it lasts."""
+
+    def add_sums(self, sums: list[float], /) -> None:
+        """Add to this epoch's training metrics."""
+
+    def due(self) -> Due: ...
+    def state(self) -> dict[str, Any]:
+        """What the chief last gave, with `sums`. A checkpoint stores it, and a new chief goes on from it."""
+
+    def keep(self, state: dict[str, Any], /) -> None:
+        """Replace these keys of the state."""
+
+    def resume(self, epochs: int, mark: int, stop: bool, /) -> None:
+        """Open so many epochs, and end the pauses up to `mark`. With `stop`, no worker gets more data."""
+
+
 class SharedValues(Protocol):
     def set_if_absent(self, key: str, value: Any, /) -> Any:
         """The first value that any task offered for this key, for the rest of the run. An offer of None only asks."""
@@ -91,6 +123,9 @@ class SharedValues(Protocol):
         """Whether the caller holds this lock now. It keeps it until `unlock`, or until it is lost."""
 
     def unlock(self, key: str, /) -> None: ...
+    def add(self, key: str, numbers: list[int], /) -> list[int]:
+        """Add to some counters, and return their totals."""
+
     def cluster(self) -> dict[str, list[str]]:
         """Each task's HOST:PORT, by role and index. "" marks a slot that has had none yet."""
 

@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.storage.uris import split_list
 
 _ALWAYS_OURS = ("ckp_dir", "data_dir", "eval_data", "export_dir")
-PATH_FLAGS = (*_ALWAYS_OURS, "init_from")
+PATH_FLAGS = (*_ALWAYS_OURS, "init_from", "validation_data")
 PLACE_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts")
 
 
 def qualify_flag(name: str, value: str, on_cluster: bool) -> str:
     if not value.strip():
         raise UsageError(f"--{name} is empty. Is a variable in the command unset?")
-    paths = split_list(value) if name in ("data_dir", "eval_data") else [value]
+    paths = split_list(value) if name in ("data_dir", "eval_data", "validation_data") else [value]
     return ",".join(storage.qualify(path, on_cluster) for path in paths)
 
 
@@ -49,9 +50,12 @@ def path_flag(args: Sequence[str], name: str, on_cluster: bool) -> str | None:
     return qualify_flag(name, values[-1], on_cluster) if values else None
 
 
-def data_flags(args: Sequence[str], on_cluster: bool) -> tuple[str | None, str | None, list[str], bool]:
-    """What the arguments give for --data_dir, --eval_data, --where and --require_success."""
+def data_flags(args: Sequence[str], on_cluster: bool) -> tuple[str | None, str | None, list[str], bool, dict[str, Any]]:
+    """What the arguments give for --data_dir, --eval_data, --where, --require_success, and to hold files out."""
     data = path_flag(args, "data_dir", on_cluster)
     switches = [arg for arg in args if re.fullmatch(r"--(no)?require[-_]success(=.*)?", arg)]
     is_required = bool(switches and re.fullmatch(r"--require.success(=(true|t|1))?", switches[-1], re.IGNORECASE))
-    return data, data and path_flag(args, "eval_data", on_cluster), flag_values(args, "where"), is_required
+    held_out: dict[str, Any] = {name: flag_values(args, name) for name in ("validation_where", "test_where")}
+    if any(flag_values(args, "validation_data")[-1:]):
+        held_out["validation_data"] = path_flag(args, "validation_data", on_cluster)
+    return data, data and path_flag(args, "eval_data", on_cluster), flag_values(args, "where"), is_required, held_out

@@ -85,6 +85,8 @@ class TaskState:
     checkpoint_seconds: float = 0.0  # for which a save held this task up
     checkpoint: str = ""
     export_dir: str = ""
+    keras_file: str = ""
+    activity: str = ""  # of the chief, while no step is taken
     metrics: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     gauges: dict[str, float] = field(default_factory=dict)  # its latest measures, which are no part of the result

@@ -64,6 +64,8 @@ class Status(TypedDict):
     ckp_dir: str | None  # the checkpoint directory
     checkpoint: str | None  # the newest
     export_dir: str | None  # the version that this run exported
+    keras_file: str | None  # the model that a KerasJob saved
+    activity: str | None  # what the run does in place of taking steps, such as validating
     scalable: bool  # whether `scale` works on it
     wanted: dict[str, int]  # containers, by role
     granted: dict[str, int]  # those of them that run

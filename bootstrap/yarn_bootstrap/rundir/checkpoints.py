@@ -1,6 +1,7 @@
 """The files of the checkpoints in a folder, and the commit marker that makes each one count. Needs no TensorFlow.
 
 The marker, `model.ckpt-STEP.commit`, is JSON with the format's version, each file's size and the data position.
+Its `attachment`, if it has one, names a file in the same folder that is part of the model.
 """
 
 import math
@@ -13,12 +14,18 @@ from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.storage import documents
 
 VERSION = 1
+BEST, RESULT = "best", "result"  # in a --ckp_dir: the best one, and one whose weights a callback has set
 _NAME = re.compile(r"model\.ckpt-(\d+)(\.commit|\.damaged|\.meta|\.index|\.data-\d+-of-\d+|_temp)")
 _KEPT = {".commit", ".damaged", ".meta"}
 
 
 def prefix_of(folder: str, step: int) -> str:
     return storage.join(folder, f"model.ckpt-{step}")
+
+
+def run_folder(folder: str) -> str:
+    """The --ckp_dir that a folder of checkpoints is, or is in."""
+    return storage.parent(folder) if storage.name(folder) in (BEST, RESULT) else folder
 
 
 def sizes(folder: str) -> dict[int, dict[str, int]]:

@@ -4,6 +4,7 @@ Such a run is watched, recorded and ended like any other. Nothing can start its 
 """
 
 import atexit
+import dataclasses
 import os
 import sys
 import threading
@@ -18,12 +19,13 @@ from yarn_bootstrap.packaging import provenance
 from yarn_bootstrap.protocol import ipc, rpc
 from yarn_bootstrap.protocol.config import RUNS_FOLDER, RunConfig, RunInfo
 from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER, DesiredState, Heartbeat, Phase
-from yarn_bootstrap.standalone.rendezvous import Leader, Rendezvous, find_peers
+from yarn_bootstrap.standalone.rendezvous import Leader, Rendezvous, alone, find_peers
 from yarn_bootstrap.supervisor.loop import Supervisor
-from yarn_bootstrap.task import context, failure, gpus
+from yarn_bootstrap.task import check_mode, context, failure, gpus
 from yarn_bootstrap.task.port_guard import ServerBinding
 from yarn_bootstrap.ui import terminal
 
+DAY = 86_400
 LINGER_SECONDS = 3 * loop.HEARTBEAT_SECONDS  # for the others to read how it ended, before the leader's store goes
 
 
@@ -32,8 +34,12 @@ def run(unused_args: Sequence[str] | None, run_task: Callable[[context.TaskConte
     rpc.bypass_proxies()
     try:
         job_flags.parse(unused_args)
-        _Standalone(find_peers()).run(run_task)
+        if check := check_mode.current:
+            job_flags.FLAGS.ckp_dir = f"{check.folder}/checkpoints"
+        _Standalone(alone() if check else find_peers()).run(run_task)
     except BootstrapError as error:
+        if check_mode.current:
+            raise
         print(f"error: {error}", file=sys.stderr)
         if "SKEIN_APPMASTER_ADDRESS" in os.environ:
             from yarn_bootstrap.supervisor.main import fail_application
@@ -79,7 +85,7 @@ class _Standalone:
             self._interrupted = True
             task.update(phase=Phase.LEFT, wants_stop=True)
         except BaseException as error:  # noqa: BLE001 (it is reported, and comes back as the verdict)
-            if task.state.phase != Phase.LEFT:
+            if task.state.phase not in (Phase.LEFT, Phase.DONE):
                 failure.report(task, error)
         self._returned.set()
         watcher.join()  # the supervisor has deadlines for the rest of the run, and the watcher one for the supervisor
@@ -92,13 +98,18 @@ class _Standalone:
         try:
             workers, ps, evaluators = (leader.counts.get(role, 0) for role in (WORKER, PS, EVALUATOR))
             config = RunConfig(sys.argv[0], workers=workers, ps=ps, evaluator=evaluators > 0)
+            if check_mode.current:  # a person may sit at a breakpoint
+                config = dataclasses.replace(config, stall_timeout=DAY, startup_timeout=DAY)
             info = RunInfo(leader.run_id, config, ckp_dir, on_cluster, leader.address)
             known, store = provenance.of_this_process(workers, ps, on_cluster), self._rendezvous.store
             supervisor = Supervisor(info, store, leader.containers, leader.coordinator, known, recover=False)
-            with terminal.Display() as progress:
-                status = supervisor.run(lambda now: progress.show(now) if now["state"] != "pending" else None)
-                progress.show(status)
-            print(terminal.summary(status), flush=True)
+            if check_mode.current:
+                check_mode.current.add(status=(status := supervisor.run(lambda _: None)))
+            else:
+                with terminal.Display() as progress:
+                    status = supervisor.run(lambda now: progress.show(now) if now["state"] != "pending" else None)
+                    progress.show(status)
+                print(terminal.summary(status), flush=True)
             self._verdict = DesiredState(exit_code=status["exit_code"], reason=status["error"] or "the run was stopped")
             leader.announce(status)
             supervisor.dismiss_all(status)
@@ -129,6 +140,6 @@ class _Standalone:
 
     def _conclude(self) -> int:
         verdict = self._verdict or DesiredState(exit_code=ClusterError.exit_code, reason="its agent failed")
-        if verdict.exit_code:
+        if verdict.exit_code and not check_mode.current:
             print(f"error: {verdict.reason}", file=sys.stderr, flush=True)
         return INTERRUPTED_EXIT_CODE if self._interrupted else verdict.exit_code or 0

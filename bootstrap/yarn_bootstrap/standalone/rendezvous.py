@@ -52,6 +52,10 @@ def find_peers() -> Rendezvous:
         return _at_addresses(*given)
     if "SKEIN_CONTAINER_ID" in os.environ:
         return _through_skein()
+    return alone()
+
+
+def alone() -> Rendezvous:
     rendezvous = _host_store(WORKER, LOCAL_HOST, {PS: 0, WORKER: 1}, f"{LOCAL_HOST}:0")
     rendezvous.binding = ServerBinding(alone=True)
     return rendezvous

@@ -51,6 +51,8 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
         "notes": notes,
         "checkpoint": totals.checkpoint or None,
         "export_dir": totals.export_dir or None,
+        "keras_file": totals.keras_file or None,
+        "activity": None if outcome else totals.activity or None,
         "scalable": members.scalable,
         "wanted": {role: count for role, count in members.wanted.items() if count},
         "granted": dict(members.granted),

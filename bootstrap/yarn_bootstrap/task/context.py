@@ -1,11 +1,13 @@
 """What a task knows of its run, and its way to its agent and to the coordinator."""
 
+import contextlib
 import faulthandler
 import os
 import select
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,7 @@ class TaskContext:
         self.desired = DesiredState()
         self.cluster: dict[str, list[str]] | None = None
         self.closed = False
+        self.columns: dict[str, str] = {}  # the types of all that it has opened, for its errors
         self.crash_file: int | None = None  # where the agent looks for the stack of a crash
         self._ipc, self._secret = ipc_socket, secret
         self._coordinator: rpc.Client | None = None
@@ -42,7 +45,7 @@ class TaskContext:
         self._confirmed_at = time.monotonic()
         self.splits, self.barrier = rpc.stub(calls.Splits, self._call), rpc.stub(calls.Barrier, self._call)
         self.progress, self.shared = rpc.stub(calls.Progress, self._call), rpc.stub(calls.SharedValues, self._call)
-        self.fencing = rpc.stub(calls.Fencing, self._call)
+        self.pauses, self.fencing = rpc.stub(calls.Pauses, self._call), rpc.stub(calls.Fencing, self._call)
 
     def __str__(self) -> str:
         return f"{self.role} {self.index} on {self.host}"
@@ -82,9 +85,18 @@ class TaskContext:
         self.cluster = self.shared.cluster()
         return self.cluster
 
+    @contextlib.contextmanager
+    def busy(self, activity: str = "") -> Iterator[None]:
+        """Work that takes no step, and is no stall."""
+        before, self.state.busy, self.state.activity = (self.state.busy, self.state.activity), True, activity
+        try:
+            yield
+        finally:
+            self.state.busy, self.state.activity = before
+
     def note(self, text: str) -> None:
         """Tell the user something that belongs in the run's result."""
-        self.update(notes=[*self.state.notes[-9:], shorten(text, 1000)])
+        self.update(notes=[*self.state.notes[-19:], shorten(text, 1000)])
 
     def _call(self, method: str, *args: Any) -> Any:
         if self._coordinator is None:  # not before: a job may fork at its start, which a gRPC channel does not survive

@@ -6,12 +6,14 @@ import re
 import sys
 import time
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from yarn_bootstrap.errors import BootstrapError, ClusterError, Replaced, StorageUnavailable, UsageError
 from yarn_bootstrap.protocol.ipc import shorten
 from yarn_bootstrap.protocol.messages import Fault, Phase
+from yarn_bootstrap.task import hints
 from yarn_bootstrap.task.context import TaskContext
 
 _PLUMBING = (str(Path(__file__).parents[1]) + os.sep, "<frozen ")
@@ -24,7 +26,7 @@ def _tensorflow_error(error: BaseException) -> str:
 
 
 def classify(error: BaseException) -> Fault:
-    name = _tensorflow_error(error)
+    name = _tensorflow_error(error := hints.original(error))
     if isinstance(error, StorageUnavailable) or (name == "DeadlineExceededError" and _ON_HADOOP.search(str(error))):
         return Fault.STORAGE
     if isinstance(error, ClusterError) or name in ("UnavailableError", "AbortedError"):
@@ -52,10 +54,12 @@ def last_line(error: Any) -> str:
     return [line for line in _without_stacks(error.message) if "[[" not in line][-1].strip()[:500]
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, columns: Mapping[str, str] = {}) -> str:
     """Errors that we explain, and those that merely follow a loss, need no traceback."""
-    if isinstance(error, BootstrapError):
-        return str(error)
+    if (classify(error) == Fault.ERROR or isinstance(error, BootstrapError)) and (
+        slip := hints.explain(error, columns)
+    ):
+        return slip
     if is_disk_full(error):
         return f"a disk or quota is full: {last_line(error) if _tensorflow_error(error) else error}"
     if isinstance(error, SystemExit):
@@ -78,7 +82,7 @@ def describe(error: BaseException) -> str:
 def report(task: TaskContext, error: BaseException) -> None:
     """Tell the supervisor, unless an earlier failure of this task was told."""
     if task.state.phase != Phase.FAILED:
-        message = shorten(describe(error))
+        message = shorten(describe(error, task.columns))
         task.update(phase=Phase.FAILED, fault=classify(error), message=message, failed_at=time.time())
 
 

@@ -17,7 +17,7 @@ from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.protocol.config import RunInfo
 from yarn_bootstrap.protocol.ipc import DUMP_SIGNAL
 from yarn_bootstrap.protocol.messages import Phase
-from yarn_bootstrap.task import context, failure, fork_server, gpus, request_ids, tf_logging
+from yarn_bootstrap.task import context, failure, fork_server, gpus, hints, request_ids, tf_logging
 from yarn_bootstrap.task.port_guard import PortGuard
 
 
@@ -33,7 +33,7 @@ def _preload() -> None:
     request_ids.make_unique()
 
 
-def _run_job(job: str, args: list[str]) -> None:
+def run_job(job: str, args: list[str]) -> None:
     import numpy
 
     numpy.random.seed()  # or every fork would draw the same numbers
@@ -62,6 +62,7 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
     os.dup2(out, 1)
     os.dup2(err, 2)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.breakpointhook = hints.refuse_breakpoint
     faulthandler.enable(dump)
     faulthandler.register(DUMP_SIGNAL, dump)
     run_info = RunInfo.from_json(request["run_info"])
@@ -80,10 +81,10 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
         gpus.confirm(task.role, str(task), task.note)
         if run_info.config.plain:
             with PortGuard(task) as guard:
-                _run_job(job, plain.take_place(task, guard))
+                run_job(job, plain.take_place(task, guard))
                 _shut_down()
                 plain.serve_on(task)
-        _run_job(job, run_info.config.job_args)
+        run_job(job, run_info.config.job_args)
         if task.state.phase == Phase.STARTING:
             raise JobError(f"{job} ended without starting a job. End it like `MyJob().start()`, or use --plain.")
         _shut_down()

@@ -28,7 +28,7 @@ class BestMetric:
     def is_best(self, metrics: Mapping[str, float]) -> bool:
         """NaN never is. Until there is a best it is no miss either, since there would be no model to stop at."""
         if not metrics:
-            raise DataError("an evaluator needs test data: give --eval_data")
+            raise DataError("an evaluator needs validation or test data: give --validation_data or --eval_data")
         self._settle(metrics)
         score = metrics[self.name] * (-1 if self._direction == "min" else 1)
         if math.isnan(score) and not self._met_nan:
@@ -43,7 +43,8 @@ class BestMetric:
 
     def _settle(self, metrics: Mapping[str, float]) -> None:
         if self.name not in metrics:
-            alike = [name for name in metrics if name.lower() == self.name.lower()] if self.name else [*metrics][:1]
+            spellings = self.name.lower(), self.name.lower().replace("validation_", "val_", 1)
+            alike = [name for name in metrics if name.lower() in spellings] if self.name else [*metrics][:1]
             if len(alike) != 1:
                 raise UsageError(f"--best_metric is {self.name}, but the job measures {', '.join(metrics)}")
             self.name = alike[0]

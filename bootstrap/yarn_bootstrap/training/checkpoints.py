@@ -1,7 +1,7 @@
 """Checkpoints that are whole or absent: stock TensorFlow files, and a commit marker that is written last."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
@@ -16,6 +16,17 @@ from yarn_bootstrap.task import failure
 from yarn_bootstrap.training.graph import ops_behind
 
 WRITE_ATTEMPTS = 2  # the storage layer has already retried each of them
+
+
+class Attachment(NamedTuple):
+    """A file that is part of every checkpoint of a graph, and never changes. The class is its collection's key."""
+
+    name: str
+    data: bytes
+
+    def put(self, folder: str) -> None:
+        if not storage.stat(uri := storage.join(folder, self.name)):
+            storage.write_bytes(uri, self.data, overwrite=True)
 
 
 class Checkpoints:
@@ -97,10 +108,21 @@ class Checkpoints:
         files = {suffix: size for suffix, size in found[step].items() if suffix.startswith((".index", ".data"))}
         marker = {"step": step, "final": final, "files": files, "position": position}
         self._fence()
+        for attachment in session.graph.get_collection(Attachment):
+            attachment.put(self._folder)
+            marker["attachment"] = attachment.name
         documents.write(prefix + ".commit", VERSION, marker)
         found[step][".commit"] = 0
         self._prune(found)
         return prefix
+
+    def replace(self, session: tf.Session, step: int, position: Position) -> str:
+        """Save the folder's only one. Those of this step or a later one are from before a roll-back, and go first."""
+        for later, files in checkpoints.sizes(self._folder).items():
+            if later >= step:
+                self._fence()
+                _discard(self._prefix(later), sorted(files))
+        return self.save(session, lambda: (step, position), final=False)
 
     def _write(self, session: tf.Session, prefix: str, step: int) -> None:
         """The step is fed, since the variable moves on while the workers train."""

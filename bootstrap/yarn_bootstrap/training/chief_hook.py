@@ -1,7 +1,6 @@
 """The hook that the chief trains under, beside StepHook."""
 
 import contextlib
-import math
 import threading
 import time
 from contextlib import AbstractContextManager
@@ -10,24 +9,27 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.protocol.coordinator import Position
-from yarn_bootstrap.task import failure
+from yarn_bootstrap.rundir import checkpoints
+from yarn_bootstrap.task import check_mode, failure
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training import evaluator, gates
 from yarn_bootstrap.training.checkpoint_interval import checkpoint_interval
 from yarn_bootstrap.training.checkpoints import Checkpoints
+from yarn_bootstrap.training.epochs import Epochs
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
 from yarn_bootstrap.training.finite_check import FiniteCheck
-from yarn_bootstrap.training.step_hook import StepHook
+from yarn_bootstrap.training.step_hook import SUPERVISED, StepHook
+from yarn_bootstrap.training.update.rule import Unsaved
+from yarn_bootstrap.training.validation import Stopping, Validation
 from yarn_bootstrap.training.warm_start import WarmStart
 from yarn_bootstrap.waiting import wait_for
 
-LOOK_SECONDS = 0.1
-SUPERVISED = math.inf  # the deadline of a wait for other workers is the supervisor's, which reports every task's stack
+LOOK_SECONDS = 0.05
 
 
 class ChiefHook(tf.train.SessionRunHook):
-    """The chief's part: set the variables, save them from a thread of its own, and evaluate and export at the end."""
+    """The chief's part: set the variables, save and validate them from a thread, and at last evaluate and export."""
 
     def __init__(
         self,
@@ -36,9 +38,11 @@ class ChiefHook(tf.train.SessionRunHook):
         saver: tf.train.Saver,
         evaluation: Evaluation | None,
         export: Export | None,
+        validation: Validation | None,
     ) -> None:
         self._task, self._steps, self._evaluation, self._export = task, steps, evaluation, export
-        self._saver = saver
+        self._saver, self._epochs = saver, Epochs(task, steps, saver, validation)
+        self._initialise_unsaved = tf.variables_initializer(tf.get_collection(Unsaved))
         self._initialise = tf.group(tf.global_variables_initializer())
         keep = settings.keep_checkpoints
         self._checkpoints = Checkpoints(FLAGS.ckp_dir, saver, keep, task.fencing.confirm, task.note)
@@ -54,6 +58,8 @@ class ChiefHook(tf.train.SessionRunHook):
                 passing.run(self._initialise)
                 self._warm_start.load(passing)
         prefix, position = restored or ("", {})
+        session.run(self._initialise_unsaved)
+        self._epochs.hold(position)
         no_data_left = self._task.progress.begin(position, settings.reset_data_position)
         step = self._steps.read(session)
         if restored and (no_data_left or self._steps.reached_last()):
@@ -64,6 +70,7 @@ class ChiefHook(tf.train.SessionRunHook):
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         self._finite_check.excuse(session)
+        self._epochs.open(session)
         self._saving = threading.Thread(target=self._keep_saving, args=(session,), name="checkpoints", daemon=True)
         self._saving.start()
 
@@ -71,6 +78,9 @@ class ChiefHook(tf.train.SessionRunHook):
         try:
             saved_at, seconds = time.monotonic(), 0.0
             while not self.stop_saving.wait(LOOK_SECONDS):
+                with session.graph.as_default(), contextlib.suppress(Stopping):  # a later run does what is due
+                    if not self._task.desired.finish:
+                        self._epochs.tend(session)
                 if (began := time.monotonic()) - saved_at >= self._interval(seconds):
                     with session.graph.as_default():  # a new thread may be in eager mode
                         self._save(session, last=False)
@@ -82,13 +92,13 @@ class ChiefHook(tf.train.SessionRunHook):
                 failure.halt(self._task, error)
 
     def _interval(self, save_seconds: float) -> float:
-        """--early_stop counts checkpoints, so faults must not make more of them."""
-        between_losses = None if settings.early_stop else self._task.desired.seconds_per_roll_back
+        """With an evaluator, --early_stop counts checkpoints, so faults must not make more of them."""
+        between_losses = None if self._task.state.needs_evaluator else self._task.desired.seconds_per_roll_back
         return settings.checkpoint_secs or checkpoint_interval(save_seconds, between_losses)
 
     def _save(self, session: tf.Session, last: bool) -> None:
         def read_place() -> tuple[int, Position]:
-            position = self._task.splits.position()
+            position = self._task.splits.position() | self._epochs.position()
             return int(session.run(self._steps.variable)), position
 
         final = last and not self._steps.interrupted
@@ -99,10 +109,12 @@ class ChiefHook(tf.train.SessionRunHook):
     def end(self, session: tf.Session) -> None:
         wait_for("the other workers to finish", self._task.progress.close, SUPERVISED)
         self._task.state.busy = True
-        began = time.monotonic()
         self.stop_saving.set()
         self._saving.join()  # bounded by the storage layer's deadlines
+        self._task.state.busy = True  # again, since that thread may have been busy too
         self._steps.read(session)
+        self._steps.told |= not self._steps.interrupted and not self._epochs.close(session)
+        began = time.monotonic()
         self._save(session, last=True)
         self._task.update(checkpoint_seconds=time.monotonic() - began, saved_last=True)
         if not self._steps.interrupted and self._await_evaluator():
@@ -121,13 +133,32 @@ class ChiefHook(tf.train.SessionRunHook):
 
     def _deliver(self, session: tf.Session, prefix: str) -> None:
         """With early stopping, the model that is measured and exported is the best one."""
-        if settings.early_stop and (best := evaluator.best_checkpoints(self._task, self._saver).restore(session)):
+        task, validation, callbacks = self._task, self._epochs.validation, self._epochs.callbacks
+        has_best = task.state.needs_evaluator or (validation and "best" in validation.state)
+        if (
+            settings.early_stop
+            and has_best
+            and (best := evaluator.best_checkpoints(task, self._saver).restore(session))
+        ):
             prefix = best[0]
-            self._task.note(f"the result is that of the best checkpoint, {prefix}")
+            task.note(f"the result is that of the best checkpoint, {prefix}")
+        if callbacks:
+            callbacks.end(session)
+        step = int(session.run(self._steps.variable))
+        if is_changed := bool(callbacks and callbacks.wrote_at == step):
+            self._finite_check.check(session)
+            prefix = evaluator.best_checkpoints(task, self._saver, checkpoints.RESULT).replace(session, step, {})
+            task.note(f"the result has the weights that a callback has set, in {prefix}")
+        if validation:
+            is_known = validation.state.get("step") == step and not is_changed
+            task.state.metrics = task.state.metrics | (
+                validation.state["metrics"] if is_known else validation.measure(session)
+            )
         if self._evaluation:
-            self._task.update(metrics=self._task.state.metrics | self._evaluation.run(session))
-        gates.check(gates.parse(settings.require), self._task.state.metrics)
-        if self._export and (export_dir := settings.export_dir):
+            task.update(metrics=task.state.metrics | self._evaluation.run(session))
+        gates.check(gates.parse(settings.require), task.state.metrics, only_names=bool(check_mode.current))
+        export_dir = f"{check_mode.current.folder}/export" if check_mode.current else settings.export_dir
+        if self._export and export_dir:
             features = self._steps.inputs[0].features if self._steps.inputs else {}
             self._task.update(export_dir=self._export.write(session, prefix, export_dir, features))
 

@@ -25,6 +25,7 @@ class Evaluation:
     """Measures `metrics` over all of `data`. Each is an Auc, or a tensor with one value for each record, to average.
 
     The data is fed in place of `batch`, the dict of tensors that the model was built on. With no data it does nothing.
+    The validation data, if there is any, is measured in the same way, and `test_NAME` or `NAME` becomes `val_NAME`.
     """
 
     averaged: Mapping[str, tf.Tensor] = {}  # the metrics that a single batch has a value of
@@ -36,20 +37,27 @@ class Evaluation:
 
     def run(self, session: tf.Session) -> dict[str, float]:
         """The metrics by name. `self.session` calls this for you."""
-        if self._data is None:
+        return self._measure(session, self._data, "test")
+
+    def _validate(self, session: tf.Session, data: Any) -> dict[str, float]:
+        """The same metrics of other data, as `val_*`."""
+        return {f"val_{n.removeprefix('test_')}": v for n, v in self._measure(session, data, "validation").items()}
+
+    def _measure(self, session: tf.Session, data: Any, part: str) -> dict[str, float]:
+        if data is None:
             return {}
         totals = {name: (_Ranks if isinstance(each, Auc) else _Mean)(name) for name, each in self._metrics.items()}
         records = 0
-        for columns in self._data.scan(BATCH_SIZE):
+        for columns in data.scan(BATCH_SIZE):
             rows = len(next(iter(columns.values())))
             if missing := self._batch.keys() - columns.keys():
-                raise DataError(f"the test data has no feature named {', '.join(sorted(missing))}")
+                raise DataError(f"the {part} data has no feature named {', '.join(sorted(missing))}")
             values = session.run(self._metrics, {tensor: columns[name] for name, tensor in self._batch.items()})
             for name, value in values.items():
                 totals[name].add(value, rows)
             records += rows
         if not records:
-            raise DataError("the test data holds no usable record")
+            raise DataError(f"the {part} data holds no usable record")
         return {name: total.result() for name, total in totals.items()}
 
 
@@ -92,6 +100,6 @@ class _Ranks:
         zeros, ones = self._counts[:, self._counts.any(axis=0)].astype(np.float64)
         if not (zeros.any() and ones.any()):
             raise DataError(
-                f"the metric {self._name} needs both labels, and all in the test data are {int(ones.any())}"
+                f"the metric {self._name} needs both labels, and all in the held-out data are {int(ones.any())}"
             )
         return float(ones @ (zeros.cumsum() - zeros / 2) / (ones.sum() * zeros.sum()))

@@ -1,53 +1,53 @@
 """The evaluator's part: measure each new checkpoint while training goes on, keep the best, and say when to stop."""
 
 import time
+from collections.abc import Callable
 
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.job_flags import FLAGS, settings
+from yarn_bootstrap.rundir import checkpoints
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.best_metric import BestMetric
 from yarn_bootstrap.training.checkpoints import Checkpoints
-from yarn_bootstrap.training.evaluation import Evaluation
 
 POLL_SECONDS = 0.2
 MOST_NANS = 100
 
 
-def best_checkpoints(task: TaskContext, saver: tf.train.Saver) -> Checkpoints:
+def best_checkpoints(task: TaskContext, saver: tf.train.Saver, name: str = checkpoints.BEST) -> Checkpoints:
     """A copy in a folder of its own, which pruning cannot touch. In place of a data position it holds its metrics."""
-    folder = storage.join(FLAGS.ckp_dir, "best")
+    folder = storage.join(FLAGS.ckp_dir, name)
     storage.makedirs(folder)
     return Checkpoints(folder, saver, 1, task.fencing.confirm, task.note)
 
 
-def watch_checkpoints(task: TaskContext, evaluation: Evaluation, config: tf.ConfigProto | None) -> bool:
+def watch_checkpoints(
+    task: TaskContext, measure: Callable[[tf.Session], dict[str, float]], config: tf.ConfigProto | None
+) -> bool:
     """Returns True when the chief's last checkpoint has been measured, or False when the run stops."""
     saver = tf.train.Saver(max_to_keep=None)
     prepare = tf.group(tf.local_variables_initializer(), tf.tables_initializer())
     best = best_checkpoints(task, saver)
     tracker = BestMetric(settings.best_metric, task.note)
     with tf.Session(config=config) as session:
-        if earlier := best.restore(session):
-            tracker.is_best(earlier[1])
+        earlier = best.restore(session)
         measured = ""
         while not task.desired.finish:  # for as long as the run lives
             prefix, last = task.progress.newest_checkpoint()
             if prefix != measured and _load(session, saver, prefix):
                 measured = prefix
                 session.run(prepare)
-                step, metrics = int(session.run(tf.train.get_global_step())), evaluation.run(session)
-                task.state.gauges = metrics
+                step, metrics = int(session.run(tf.train.get_global_step())), measure(session)
+                if earlier and earlier[1].keys() == metrics.keys():  # otherwise it was measured on another part
+                    tracker.is_best(earlier[1])
+                earlier = None
                 if tracker.is_best(metrics):
-                    best.save(session, lambda: (step, metrics), final=False)  # noqa: B023 (called at once)
-                    task.state.metrics = {f"best_{name}": value for name, value in (metrics | {"step": step}).items()}
-                print(f"step {step:,}:", ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-                if settings.early_stop and tracker.nans == MOST_NANS:
-                    raise JobError(f"--early_stop cannot act: {tracker.name} was NaN in all {MOST_NANS} evaluations")
-                if tracker.misses == settings.early_stop and not last:
-                    task.note(f"stopping early: {tracker.name} has not improved in {tracker.misses} evaluations")
+                    best.replace(session, step, metrics)
+                    report_best(task, step, metrics)
+                if has_run_out(task, tracker, step, metrics, last):
                     task.update(early_stop=True)
             elif last:
                 task.progress.evaluated()
@@ -55,6 +55,21 @@ def watch_checkpoints(task: TaskContext, evaluation: Evaluation, config: tf.Conf
             else:
                 time.sleep(POLL_SECONDS)
     return False
+
+
+def report_best(task: TaskContext, step: int, metrics: dict[str, float]) -> None:
+    task.state.metrics = task.state.metrics | {f"best_{n}": value for n, value in (metrics | {"step": step}).items()}
+
+
+def has_run_out(task: TaskContext, tracker: BestMetric, step: int, metrics: dict[str, float], is_last: bool) -> bool:
+    """Shows an evaluation that the tracker has had, and returns whether --early_stop ends the training now."""
+    task.state.gauges = task.state.gauges | metrics
+    print(f"step {step:,}:", ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+    if settings.early_stop and tracker.nans == MOST_NANS:
+        raise JobError(f"--early_stop cannot act: {tracker.name} was NaN in all {MOST_NANS} evaluations")
+    if is_over := bool(settings.early_stop and tracker.misses >= settings.early_stop and not is_last):
+        task.note(f"stopping early: {tracker.name} has not improved in {settings.early_stop} evaluations")
+    return is_over
 
 
 def _load(session: tf.Session, saver: tf.train.Saver, prefix: str) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -17,6 +17,7 @@ from yarn_bootstrap.storage import documents, staging
 from yarn_bootstrap.task import context
 from yarn_bootstrap.training.serving_graph import REF_VARIABLES, ServingGraph
 
+DEFAULT_SIGNATURE = "serving_default"
 SHARD_BYTES = 64 << 20  # of values that are copied at once, unless one variable is larger
 
 
@@ -39,9 +40,23 @@ class Export:
     def __init__(self, batch: Mapping[str, tf.Tensor], /, **outputs: tf.Tensor) -> None:
         if not outputs:
             raise JobError("an Export needs an output, as in Export(batch, logits=logits)")
-        self._outputs = {name: tf.convert_to_tensor(output) for name, output in outputs.items()}
-        self._part = ServingGraph(batch, self._outputs)
-        graph = next(iter(self._outputs.values())).graph
+        self._plan(batch, {DEFAULT_SIGNATURE: outputs})
+
+    @classmethod
+    def of_signatures(cls, batch: Mapping[str, tf.Tensor], signatures: Mapping[str, Mapping[str, tf.Tensor]]) -> Self:
+        """One with several signatures, each given by its outputs, and each taking only the features that it needs."""
+        export = cls.__new__(cls)
+        export._plan(batch, signatures)
+        return export
+
+    def _plan(self, batch: Mapping[str, tf.Tensor], signatures: Mapping[str, Mapping[str, tf.Tensor]]) -> None:
+        self._signatures = {
+            key: {n: tf.convert_to_tensor(t) for n, t in some.items()} for key, some in signatures.items()
+        }
+        every = {f"{key}/{name}": tensor for key, some in self._signatures.items() for name, tensor in some.items()}
+        self._part = ServingGraph(batch, every)
+        self._features = {key: self._part.features_behind(some.values()) for key, some in self._signatures.items()}
+        graph = next(iter(every.values())).graph
         self._values = {op.name: _value_of(op, graph) for op in self._part.variables}
 
     def write(
@@ -98,12 +113,18 @@ class Export:
                 keys, entries = map(make, values[-2:])
                 handle = copy_of(table.op.resource_handle)
                 initializers.append(tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=entries))
-            outputs = {name: tf.identity(copy_of(tensor), _node_name(name)) for name, tensor in self._outputs.items()}
+            signatures = {
+                key: tf.saved_model.predict_signature_def(
+                    {name: inputs[name] for name in self._features[key]},
+                    {name: tf.identity(copy_of(tensor), _node_name(name)) for name, tensor in outputs.items()},
+                )
+                for key, outputs in self._signatures.items()
+            }
             builder = tf.saved_model.Builder(folder)
             builder.add_meta_graph_and_variables(
                 session,
                 [tf.saved_model.SERVING],
-                {"serving_default": tf.saved_model.predict_signature_def(inputs, outputs)},
+                signatures,
                 assets_collection=list(map(copy_of, part.assets)),
                 main_op=tf.group(initializers) if initializers else None,
                 strip_default_attrs=True,

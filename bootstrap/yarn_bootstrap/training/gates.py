@@ -31,14 +31,14 @@ def parse(texts: Iterable[str] | None) -> list[Gate]:
     return gates
 
 
-def check(gates: Iterable[Gate], metrics: Mapping[str, float]) -> None:
+def check(gates: Iterable[Gate], metrics: Mapping[str, float], only_names: bool = False) -> None:
     """Raises unless every gate holds. None holds for a metric that is NaN, or was not measured."""
     failed = []
     for name, sign, bound in gates:
         if name not in metrics:
             measured = f"only {', '.join(metrics)}" if metrics else "nothing. Does it have test data?"
             raise UsageError(f"--require names {name}, but the job measured {measured}\n  Nothing was exported.")
-        if not _TESTS[sign](metrics[name], bound):
+        if not only_names and not _TESTS[sign](metrics[name], bound):
             shown = metrics[name] if f"{metrics[name]:.4g}" == f"{bound:.4g}" else f"{metrics[name]:.4g}"
             failed.append(f"{name} is {shown}, and --require asks for {_WORDS[sign]} {bound:.15g}")
     if failed:

@@ -35,8 +35,6 @@ class ServingGraph:
             for saveable in graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
             if hasattr(saveable.op, "resource_handle") and saveable.op.resource_handle.op in tables
         ]
-        if not self.features:
-            raise JobError("cannot export: the outputs depend on none of the batch's features")
 
         tensors = [*self.features.values(), *(op.outputs[0] for op in self.variables)]
         self.inlets = {tensor.name: f"inlet__{index}" for index, tensor in enumerate(tensors)}
@@ -44,6 +42,13 @@ class ServingGraph:
         for tensor in tensors:
             inlet = self.graph_def.node.add(name=self.inlets[tensor.name], op="Placeholder")
             inlet.attr["dtype"].type = tensor.dtype.base_dtype.as_datatype_enum
+
+    def features_behind(self, outputs: Collection[tf.Tensor]) -> list[str]:
+        ops = self._behind(tensor.op for tensor in outputs if tensor.name not in self._features)
+        used = {tensor.name for op in ops for tensor in op.inputs} | {tensor.name for tensor in outputs}
+        if not (names := [name for name, tensor in self.features.items() if tensor.name in used]):
+            raise JobError("cannot export: the outputs depend on none of the batch's features")
+        return names
 
     def _behind(self, ends: Iterable[tf.Operation]) -> set[tf.Operation]:
         return reach(ends, lambda op: [] if op.type in _VARIABLES else sources(_checked(op), self._features))

@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.errors import JobError, UsageError
-from yarn_bootstrap.job_flags import FLAGS, refuse, settings
+from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.job_flags import FLAGS, VALIDATION_FLAGS, refuse, settings
 from yarn_bootstrap.protocol.messages import EVALUATOR, Phase
-from yarn_bootstrap.task import tf_patches
+from yarn_bootstrap.task import check_mode, tf_patches
 from yarn_bootstrap.task.context import TaskContext
-from yarn_bootstrap.training import evaluator
-from yarn_bootstrap.training.chief_hook import SUPERVISED, ChiefHook
+from yarn_bootstrap.training import epochs, evaluator
+from yarn_bootstrap.training import validation as validations
+from yarn_bootstrap.training.chief_hook import ChiefHook
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
 from yarn_bootstrap.training.input import stream
-from yarn_bootstrap.training.step_hook import StepHook
+from yarn_bootstrap.training.step_hook import SUPERVISED, StepHook
 from yarn_bootstrap.training.update import graph_rule
 from yarn_bootstrap.training.update.rule import UpdateRule
 from yarn_bootstrap.waiting import wait_for
@@ -29,6 +30,8 @@ FLAGS_OF_SESSION = (
     "best_metric",
     "init_from",
     "require",
+    "validate_every",
+    *VALIDATION_FLAGS,
 )
 
 
@@ -39,18 +42,16 @@ class Leaving(BaseException):
         self.phase = phase
 
 
-@contextlib.contextmanager
-def busy(task: TaskContext) -> Iterator[None]:
-    before, task.state.busy = task.state.busy, True
-    try:
-        yield
-    finally:
-        task.state.busy = before
-
-
 def refuse_unused_selection(task: TaskContext) -> None:
     if not stream.inputs_of(task):
-        refuse("it takes no batches from `open_data`", "where", "columns", "require_success", "max_skipped_share")
+        refuse(
+            "it takes no batches from `open_data`",
+            "where",
+            "columns",
+            "test_where",
+            "require_success",
+            "max_skipped_share",
+        )
 
 
 @contextlib.contextmanager
@@ -75,13 +76,15 @@ def training_session(
     refuse_unused_selection(task)
     if not export:
         refuse("it gives `self.session` no export", "export_dir")
-    if not task.run_info.config.evaluator:
-        refuse("that needs an evaluator: add --evaluator before the `--`", "early_stop", "best_metric")
-    elif not evaluation:
-        raise UsageError("--evaluator needs a job that gives `self.session` an evaluation")
-    task.update(managed_session=True, in_session=True, last_step=last_step, needs_evaluator=bool(settings.early_stop))
+    validation = validations.find(task, evaluation)
+    needs_evaluator = bool(settings.early_stop and task.run_info.config.evaluator)
+    task.update(managed_session=True, in_session=True, last_step=last_step, needs_evaluator=needs_evaluator)
     if task.role == EVALUATOR and evaluation:
-        raise Leaving(Phase.DONE if evaluator.watch_checkpoints(task, evaluation, config) else Phase.LEFT)
+        measure = validation.measure if validation and validations.goes_by_validation() else evaluation.run
+        if validation and not validations.goes_by_validation():
+            task.note("--best_metric chooses by the test data, so that is not held out. Name a val_* metric instead")
+        raise Leaving(Phase.DONE if evaluator.watch_checkpoints(task, measure, config) else Phase.LEFT)
+    last_step = check_mode.STEPS if check_mode.current else last_step
     steps = StepHook(
         task,
         rule or UpdateRule(task),
@@ -90,9 +93,10 @@ def training_session(
         loss,
         last_step,
         evaluation.averaged if evaluation else {},
+        epochs.pauses_by_epoch(task, validation),
     )
     saver = tf.train.Saver(sharded=True, max_to_keep=None)
-    chief = ChiefHook(task, steps, saver, evaluation, export) if task.index == 0 else None
+    chief = ChiefHook(task, steps, saver, evaluation, export, validation) if task.index == 0 else None
     if not chief:
         wait_for("the chief to set the variables", lambda: task.progress.has_begun() or task.desired.finish, SUPERVISED)
         if task.desired.finish or task.progress.is_closed():

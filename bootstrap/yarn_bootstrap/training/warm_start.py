@@ -1,7 +1,8 @@
 """`--init_from`: the chief gives a new run's variables the values of an earlier model."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
@@ -19,6 +20,14 @@ NAMED = 20
 _NO_SLOT = re.compile(r"^optimizer/\d+$|(^|/)beta\d_power(_\d+)?$")  # Keras's state, and Adam's
 
 
+class Preset(NamedTuple):
+    """Variables that the job has dealt with, so that their initial values stand. The class is its collection's key."""
+
+    names: Collection[str] = ()
+    misfits: Sequence[str] = ()
+    loaded: int = 0
+
+
 def source(task: TaskContext) -> str | None:
     """The model to start from. None if there is none, or if this run has variables of its own by now."""
     if settings.init_from is None:
@@ -31,8 +40,13 @@ def source(task: TaskContext) -> str | None:
     ):
         task.note(f"--init_from is not used, since {FLAGS.ckp_dir} has checkpoints of its own")
         return None
-    agreed = task.shared.set_if_absent(INIT_KEY, None)
-    return agreed or task.shared.set_if_absent(INIT_KEY, init_from.find(FLAGS.init_from))
+    return agreed(task)
+
+
+def agreed(task: TaskContext) -> str:
+    """The same model for every task, though a newer one may appear."""
+    known = task.shared.set_if_absent(INIT_KEY, None)
+    return known or task.shared.set_if_absent(INIT_KEY, init_from.find(FLAGS.init_from))
 
 
 def settle(task: TaskContext, model: str, misfits: Sequence[str], loaded: int) -> None:
@@ -55,8 +69,9 @@ class WarmStart:
         if self._prefix and self._prefix.endswith(init_from.KERAS):
             raise UsageError(f"only a KerasJob can start from {self._prefix}. Name a checkpoint directory.")
         if self._prefix:
-            fitting, misfits = _compare(self._prefix)
-            settle(task, self._prefix, misfits, len(fitting))
+            preset = next(iter(tf.get_collection(Preset)), Preset())
+            fitting, misfits = _compare(self._prefix, preset.names)
+            settle(task, self._prefix, [*preset.misfits, *misfits], preset.loaded + len(fitting))
             self._saver = tf.train.Saver(fitting, sharded=True, allow_empty=True)
 
     def load(self, session: tf.Session) -> None:
@@ -67,10 +82,10 @@ class WarmStart:
             raise DataError(f"--init_from: {self._prefix} is damaged: {failure.last_line(error)}") from error
 
 
-def _compare(prefix: str) -> tuple[list[object], list[str]]:
+def _compare(prefix: str, preset: Collection[str]) -> tuple[list[object], list[str]]:
     """The step starts afresh, and so does an iterator's place, which is a variant."""
     weights, step = {variable.op.name for variable in tf.trainable_variables()}, tf.train.get_global_step()
-    variables = [variable for variable in tf.global_variables() if variable is not step]
+    variables = [each for each in tf.global_variables() if each is not step and each.op.name not in preset]
     wanted = [each for each in variables if settings.init_optimizer or not is_optimizer_state(each.op.name, weights)]
     tables = tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
     try:

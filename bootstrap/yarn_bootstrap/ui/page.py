@@ -71,6 +71,7 @@ def _figures(status: Status, seconds: float) -> _Markup:
         "step": None if step is None else f"{step:,}" + (f" of {status['last_step']:,}" if status["last_step"] else ""),
         "examples": status["examples"] and f"{status['examples']:,}",
         "time": charts.duration(seconds),
+        "now": status.get("activity"),
         "restarts": str(status["restarts"]),
         **{name: charts.number(value) for name, value in list(status["metrics"].items())[:OTHER_CHARTS]},
     }

@@ -17,14 +17,17 @@ class Display(Progress):
 
     def show(self, status: Status) -> None:
         self.say_once(*events(status))
+        activity = status.get("activity")
         if status["state"] in LIVE_STATES:
             self.say_once(*(f"{label}: {status.get(key)}" for key, label in LINKS.items() if status.get(key)))
         if status["state"] == "pending":
             granted = (f"{status['granted'].get(role, 0)} of {n} {role}" for role, n in status["wanted"].items() if n)
             self.say_once(f"containers granted: {', '.join(granted)}" if status["wanted"] else "waiting for YARN")
         elif step := status["global_step"]:
-            total = status["last_step"] or (status["fraction"] and round(step / status["fraction"]))
-            self.update(step, ", ".join(_figures(status)), total)
+            share = [f"{status['fraction']:.0%} of the data"] if status["fraction"] and not status["last_step"] else []
+            self.update(step, ", ".join(filter(None, [*share, *_figures(status), activity])), status["last_step"])
+        elif activity:
+            self.update(0, activity)
         elif (rows := status["examples"]) and status["global_step"] is None:  # `predict`, or a job with no step
             self._title, self._unit = "scoring" if status["job"].startswith("yarn_bootstrap.") else "reading", "rows"
             self.update(rows, ", ".join(_figures(status)), status["fraction"] and round(rows / status["fraction"]))
@@ -58,6 +61,7 @@ def summary(status: Status) -> str:
     rows["advice"] = status.get("advice")
     rows["checkpoints"] = status["ckp_dir"]
     rows["export"] = status["export_dir"]
+    rows["Keras model"] = status.get("keras_file")
     rows |= {label: status.get(key) for key, label in LINKS.items()}
     lines = [f"  {name}: {value}" for name, value in rows.items() if value]
     return "\n".join([f"{status['name'] or 'run'} ({status['id']}): {status['state']}{step}", *lines])

@@ -13,6 +13,7 @@ from yarn_bootstrap import KerasJob
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.keras_job import result, step, unsupported
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
+from yarn_bootstrap.training import update
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 Y = X[:, :1] * X[:, 1:2]
@@ -33,7 +34,7 @@ def mirrored(make, worker=0, in_step=True, prepare=as_given):
     with eagerly():
         keras.utils.set_random_seed(5)
         unsupported.check_model(model := make(), in_step)
-        step.build(model, prepare, batch)
+        step.build(model, prepare, step.specs_of(batch))
     return GraphBridge(model, worker), prepare, batch
 
 
@@ -75,12 +76,29 @@ def accumulating():
     return compiled(layers.Dense(4), optimizer=keras.optimizers.Nadam(0.01, gradient_accumulation_steps=3))
 
 
+class OwnStep(keras.Sequential):
+    """`then` runs after the gradients are known, and is to apply them."""
+
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.abs(self(x, training=True) - y) ** 3)
+        self.then([(2 * g, w) for g, w in zip(tape.gradient(loss, self.weights), self.weights, strict=True)])
+        return {"loss": loss}
+
+
+def own_step(then=lambda model, pairs: model.optimizer.apply_gradients(pairs)):
+    model = compiled(layers.Dense(4), kind=OwnStep)
+    model.then = functools.partial(then, model)
+    return model
+
+
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
-@pytest.mark.parametrize("make", [subclassed, mixed_precision, accumulating])
+@pytest.mark.parametrize("make", [subclassed, mixed_precision, accumulating, own_step])
 def test_it_matches_fit(make):
     with tf.Graph().as_default():
         bridge, prepare, batch = mirrored(make)
-        _, train_op = step.training_step(SimpleNamespace(has_ps=False), bridge, prepare, batch)
+        _, train_op, _ = step.training_step(SimpleNamespace(has_ps=False), bridge, prepare, batch)
         with started_session() as session:
             for _ in range(7):
                 session.run(train_op)
@@ -133,9 +151,50 @@ def test_dropout_differs_between_workers_and_steps_and_the_names_do_not():
     assert names[0] == names[1] == ["global_step", "model/0", "model/1", *(f"optimizer/{n}" for n in range(5))]
 
 
-class OwnStep(keras.Sequential):
-    def train_step(self, data):
-        return super().train_step(data)
+@pytest.mark.parametrize(
+    ("then", "what"),
+    [
+        (lambda model, pairs: None, "never calls its optimizer"),
+        (lambda model, pairs: [model.optimizer.apply_gradients(pairs) for _ in "ab"], "more than once"),
+        (lambda model, pairs: keras.optimizers.SGD().apply_gradients(pairs), "another optimizer"),
+        (lambda model, pairs: [model.optimizer.apply_gradients(pairs), model(X)], "weight after its optimizer"),
+    ],
+)
+def test_a_train_step_that_cannot_be_cut_at_its_optimizer_is_refused(then, what):
+    with tf.Graph().as_default(), pytest.raises(JobError, match=what):
+        step.training_step(SimpleNamespace(has_ps=False), *mirrored(lambda: own_step(then)))
+
+
+@pytest.mark.parametrize("overflows", [0, 1, 3])
+def test_a_gradient_is_unscaled_by_the_scale_that_it_was_made_with(monkeypatch, overflows):
+    seen = {}
+    monkeypatch.setattr(update, "train_op", lambda _, made, __, apply: seen.update(made=made, op=apply(made)))
+    scaled = functools.partial(keras.optimizers.LossScaleOptimizer, initial_scale=64.0)
+    with tf.Graph().as_default():
+        bridge, prepare, batch = mirrored(lambda: compiled(optimizer=scaled(keras.optimizers.SGD(0.1))))
+        step.training_step(None, bridge, prepare, batch)
+        with started_session() as session:
+            kernel, bias = session.run(tf.trainable_variables())
+            in_flight = dict(zip(seen["made"], session.run(seen["made"]), strict=True))
+            for _ in range(overflows):
+                session.run(seen["op"], {tensor: value * np.inf for tensor, value in in_flight.items()})
+            session.run(seen["op"], in_flight)
+            bridge.pull(session)
+    assert bridge.model.optimizer.dynamic_scale.numpy() == 64 / 2**overflows
+    assert bridge.model.weights[0].numpy() == pytest.approx(kernel - 0.2 * X.T @ (X @ kernel + bias - Y) / 8, abs=1e-6)
+
+
+def test_the_sums_of_steps_give_the_logs_of_fit():
+    def make():
+        return compiled(optimizer=keras.optimizers.SGD(0.1), metrics=[keras.metrics.RootMeanSquaredError(), "mae"])
+
+    with tf.Graph().as_default():
+        _, train_op, logs = step.training_step(SimpleNamespace(has_ps=False), *mirrored(make))
+        with started_session() as session:
+            sums = sum(session.run([train_op, logs.sums])[1] for _ in range(3))
+    keras.utils.set_random_seed(5)
+    theirs = make().fit(np.tile(X, (3, 1)), np.tile(Y, (3, 1)), 8, shuffle=False, verbose=0).history
+    assert logs.logs(sums) == pytest.approx({name: values[0] for name, values in theirs.items()}, rel=1e-5)
 
 
 class Unsavable(layers.Layer):
@@ -155,7 +214,6 @@ def frozen():
 REFUSED = {
     "a model of type builtins.NoneType": lambda: None,
     "an uncompiled model": lambda: keras.Sequential([layers.Dense(1)]),
-    "a custom train_step .OwnStep": lambda: compiled(kind=OwnStep),
     "run_eagerly": lambda: compiled(run_eagerly=True),
     "use_ema": lambda: compiled(optimizer=keras.optimizers.Adam(use_ema=True)),
     "gradient_accumulation_steps.*--update sync": accumulating,

@@ -191,7 +191,7 @@ def test_a_bad_record_is_an_error_unless_skipping_is_asked_for(foreign, tmp_path
         ({"outputs": ["z"]}, UsageError, "no output z. It has: y"),
         ({"inputs": {"z": "x"}}, UsageError, "no input z. It has: x"),
         ({"inputs": {"x": "z"}}, DataError, "the model needs z, and the data has: x, y"),
-        ({"keep": ["id"]}, UsageError, "--keep names id, and the data has: x, y"),
+        ({"keep": ["id"]}, UsageError, "--keep names id, but the data has only: x, y"),
         ({"keep": ["y"]}, UsageError, "y is both a column to keep and an output"),
         ({"signature": "pairs"}, UsageError, "the output total has shape"),
     ],

@@ -51,7 +51,7 @@ def test_a_function_with_variables_does_not_read_the_training_input():
 @pytest.mark.parametrize(
     ("labels", "scores", "error", "cause"),
     [
-        ([1, 1], [0, 1], DataError, "needs both labels, and all in the test data are 1"),
+        ([1, 1], [0, 1], DataError, "needs both labels, and all in the held-out data are 1"),
         ([1, -1], [0, 1], DataError, "labels of 0 and 1, and one is -1"),
         ([0, 1], [0, np.nan], JobError, "not a number"),
     ],

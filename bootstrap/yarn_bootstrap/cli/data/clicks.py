@@ -1,4 +1,4 @@
-"""Write synthetic click data for the `clicks` job: train.parquet, test.parquet and _SUCCESS."""
+"""Write synthetic click data for the jobs `clicks` and `tabular`: train.parquet, test.parquet and _SUCCESS."""
 
 import argparse
 import datetime
@@ -8,7 +8,7 @@ from yarn_bootstrap.cli.flags import typed
 from yarn_bootstrap.cli.output import emit
 from yarn_bootstrap.data.tools.clicks import TEST_SHARE, World
 from yarn_bootstrap.errors import DataError, UsageError
-from yarn_bootstrap.protocol.settings import count
+from yarn_bootstrap.protocol.settings import count, share
 from yarn_bootstrap.storage import staging
 
 
@@ -24,13 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rows", type=typed(count), default=200_000, help="a fifth are for testing (default: 200000)")
     text = "write these rows as the partition DEST/day=DAY; repeatable"
     parser.add_argument("--day", type=_day, action="append", default=[], metavar="YYYY-MM-DD", help=text)
+    parser.add_argument(
+        "--drift", type=typed(share), default=0, help="the share of ads with a new id each day (default: 0)"
+    )
     parser.add_argument("--seed", type=typed(count), default=0, help="picks the invented world (default: 0)")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.rows < TEST_SHARE:
         raise UsageError(f"--rows is at least {TEST_SHARE}, not {args.rows}")
-    dest, world = storage.qualify(args.dest, on_cluster=False), World(args.seed)
+    if args.drift and not args.day:
+        raise UsageError("--drift needs --day")
+    dest, world = storage.qualify(args.dest, on_cluster=False), World(args.seed, args.drift)
     folders = {storage.join(dest, f"day={day}"): day for day in args.day} or {dest: None}
     staging.sweep(dest)  # or what a killed `--day` left would make it look taken
     for folder in folders:

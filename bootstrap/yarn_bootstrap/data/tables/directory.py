@@ -1,9 +1,10 @@
-"""Finds the data files that a path names, and tells the train part from the test part."""
+"""Finds the data files that a path names, and tells the train, validation and test parts apart."""
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.data.files import DataFile, sizes_of
@@ -38,24 +39,61 @@ _IDX_IMAGES = re.compile(r"(.*)images([-.])idx3-ubyte(\.gz)?")
 class Parts:
     train: list[DataFile]
     test: list[DataFile]
+    validation: list[DataFile] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The flags that hold files out of training, beside --eval_data. The conditions are on the training table."""
+
+    validation_data: str | Sequence[str] | None = None
+    validation_where: Sequence[str] = ()
+    test_where: Sequence[str] = ()
+
+
+NOTHING = HeldOut()
 
 
 def find_parts(
-    data: str | Sequence[str], eval_data: str | Sequence[str] | None = None, selection: Selection = EVERYTHING
+    data: str | Sequence[str],
+    eval_data: str | Sequence[str] | None = None,
+    selection: Selection = EVERYTHING,
+    held_out: HeldOut = NOTHING,
 ) -> Parts:
-    """List the files to train on and to test on, in a fixed order. Raises DataError if there is nothing to train on.
+    """List the files of each part, in a fixed order. Raises DataError if there is nothing to train on.
 
-    The conditions of `selection` are for `data` alone.
+    The conditions of `selection` are for `data` alone. A part that a flag gives replaces the one that names give.
     """
-    parts = _divide(_find(data, selection))
+    unconditional = Selection(require_success=selection.require_success)
+    test = _partitions(data, held_out.test_where, selection, "--test_where")
+    validation = _partitions(data, held_out.validation_where, selection, "--validation_where")
+    if held_out.validation_data is not None:
+        found = find_files(held_out.validation_data, unconditional)
+        validation = [file for file, path in found.items() if part_of(path) == "validation"] or list(found)
+    listed = _find(data, selection)
+    kept = {file: listed[file] for file in _without(listed, test + validation)}
+    if listed and not kept:
+        raise DataError("every file of the training data is held out for validation or testing, so none is left")
+    named = _divide(kept, has_test=bool(test) or eval_data is not None)
+    train = named.train
     if eval_data is not None:
-        given = _divide(_find(eval_data, Selection(require_success=selection.require_success)))
-        test = given.test or given.train
-        _refuse_empty(test, eval_data)
-        held_out = {file.uri for file in test}
-        parts = Parts([file for file in parts.train if file.uri not in held_out] or parts.train, test)
-    _refuse_empty(parts.train, data)
-    return Parts([file for file in parts.train if file.size], [] if _all_empty(parts.test) else parts.test)
+        given = _divide(_find(eval_data, unconditional))
+        _refuse_empty(test := given.test or given.train, eval_data)
+        train = _without(train, test) or train
+    if both := _without(validation, _without(validation, test)):
+        raise DataError(f"{_some(both)} is given both for validation and for testing")
+    _refuse_empty(train, data)
+    measured = (test or named.test, validation or _without(named.validation, test))
+    return Parts([file for file in train if file.size], *([] if _all_empty(files) else files for files in measured))
+
+
+def _partitions(data: str | Sequence[str], where: Sequence[str], like: Selection, flag: str) -> list[DataFile]:
+    return list(find_files(data, Selection.parse(where, like.require_success, flag))) if where else []
+
+
+def _without(files: Iterable[DataFile], others: Iterable[DataFile]) -> list[DataFile]:
+    uris = {file.uri for file in others}
+    return [file for file in files if file.uri not in uris]
 
 
 def find_files(data: str | Sequence[str], selection: Selection = EVERYTHING) -> dict[DataFile, str]:
@@ -65,7 +103,13 @@ def find_files(data: str | Sequence[str], selection: Selection = EVERYTHING) -> 
     return found
 
 
-def check_data(data: str | None, eval_data: str | None, where: Sequence[str], require_success: bool) -> dict[str, int]:
+def check_data(
+    data: str | None,
+    eval_data: str | None,
+    where: Sequence[str],
+    require_success: bool,
+    held_out: Mapping[str, Any] = {},
+) -> dict[str, int]:
     """The sizes of a job's input files. Raises DataError if the data is missing, unfinished or empty."""
     if not data:
         return {}
@@ -73,7 +117,12 @@ def check_data(data: str | None, eval_data: str | None, where: Sequence[str], re
         parts = find_parts(data, eval_data, Selection.parse(where, require_success))
     except BadCondition:  # the job may have a --where of its own. If it has not, it says the same
         parts = find_parts(data, eval_data)
-    return sizes_of([*parts.train, *parts.test])
+    if any(held_out.values()):
+        try:
+            parts = find_parts(data, eval_data, Selection.parse(where, require_success), HeldOut(**held_out))
+        except (BadCondition, DataError) as error:  # these too may be the job's own flags, so its tasks decide
+            logging.warning("%s", error)
+    return sizes_of([*parts.train, *parts.test, *parts.validation])
 
 
 def part_of(path: str) -> str | None:
@@ -89,7 +138,8 @@ def part_of(path: str) -> str | None:
     return None
 
 
-def _divide(found: dict[DataFile, str]) -> Parts:
+def _divide(found: dict[DataFile, str], has_test: bool = False) -> Parts:
+    """A part named for validation is the test part, unless there is another."""
     named: dict[str | None, list[DataFile]] = {"train": [], "test": [], "validation": [], None: []}
     for file, path in found.items():
         named[part_of(path)].append(file)
@@ -100,6 +150,8 @@ def _divide(found: dict[DataFile, str]) -> Parts:
         logging.warning("%s is taken for test data by its name, and is not trained on", _some(held_out))
     elif named[None]:
         logging.warning("%s is left out: its name says neither train nor test", _some(named[None]))
+    if has_test or named["test"]:
+        return Parts(named["train"] or named[None], named["test"], named["validation"])
     return Parts(named["train"] or named[None], held_out)
 
 
@@ -132,7 +184,9 @@ def _find(data: str | Sequence[str], selection: Selection) -> dict[DataFile, str
     if passed_over and not found:
         names = sorted(set(map(storage.name, passed_over)))
         others = names[0] if len(names) == 1 else f"{len(names):,} partitions, from {names[0]} to {names[-1]}"
-        raise DataError(f"--where {selection.where!r} matches no data in {', '.join(paths)}. It rules out {others}.")
+        raise DataError(
+            f"{selection.flag} {selection.where!r} matches no data in {', '.join(paths)}. It rules out {others}."
+        )
     return _pair_idx(dict(found[uri] for uri in sorted(found)))
 
 

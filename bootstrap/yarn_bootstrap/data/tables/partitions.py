@@ -80,12 +80,17 @@ class Selection:
     where: str = ""
     conditions: tuple[Condition, ...] = ()
     require_success: bool = False
+    flag: str = "--where"  # that gave it
 
     @classmethod
-    def parse(cls, where: str | Iterable[str] | None, require_success: bool = False) -> "Selection":
+    def parse(
+        cls, where: str | Iterable[str] | None, require_success: bool = False, flag: str = "--where"
+    ) -> "Selection":
         """All of `where` must hold."""
         texts = [where] if isinstance(where, str) else list(where or ())
-        return cls(" and ".join(texts), tuple(c for text in texts for c in _conditions(text)), require_success)
+        return cls(
+            " and ".join(texts), tuple(c for text in texts for c in _conditions(text, flag)), require_success, flag
+        )
 
     def admits(self, partition: Partition) -> bool:
         """Whether the columns that are known so far allow this folder."""
@@ -97,7 +102,7 @@ class Selection:
         if unknown := [condition.column for condition in self.conditions if condition.column not in columns]:
             has = f"only {', '.join(columns)}" if columns else "none"
             raise BadCondition(
-                f"--where names {unknown[0]}, which is no partition column of {uri}: it has {has}.\n"
+                f"{self.flag} names {unknown[0]}, which is no partition column of {uri}: it has {has}.\n"
                 "  A partition column is a folder named like COLUMN=VALUE."
             )
 
@@ -105,13 +110,13 @@ class Selection:
 EVERYTHING = Selection()
 
 
-def _conditions(text: str) -> list[Condition]:
+def _conditions(text: str, flag: str) -> list[Condition]:
     found: list[Condition] = []
     at = 0
     while at < len(text) or not found:
         if not (match := _CONDITION.match(text, at)):
             raise BadCondition(
-                f"cannot understand --where {text!r} at {text[at:].strip()!r}.\n"
+                f"cannot understand {flag} {text!r} at {text[at:].strip()!r}.\n"
                 "  Write it like: day>=2026-01-01 and day<2026-01-08 and country in (de, fr)"
             )
         column, at = match["column"], match.end()

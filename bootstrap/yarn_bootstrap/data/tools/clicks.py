@@ -15,10 +15,13 @@ GROUP_ROWS = 2048  # small, so that even a small file can be shared between work
 
 
 class World:
-    """The odds of a click depend on the seed alone, so a model of one day serves on the next."""
+    """The odds of a click depend on the seed alone, so a model of one day serves on the next.
 
-    def __init__(self, seed: int) -> None:
-        self._seed, random = seed, np.random.default_rng(seed)
+    With `drift`, that share of the ads gets a new id each day, and so is unknown to the day before.
+    """
+
+    def __init__(self, seed: int, drift: float = 0) -> None:
+        self._seed, self._drift, random = seed, drift, np.random.default_rng(seed)
         self._users, self._ads = (random.integers(1 << 62, 1 << 63, count) for count in (USERS, ADS))
         self._eager, self._appealing = random.normal(0, 0.8, USERS), random.normal(0, 0.8, ADS)
         self._taste, self._flavour = (random.normal(0, 0.6, (count, TASTES)) for count in (USERS, ADS))
@@ -29,6 +32,8 @@ class World:
         number = day.toordinal() if day else 0
         random = np.random.default_rng([self._seed, 1, number])
         cut = rows - rows // TEST_SHARE
+        phases = np.random.default_rng([self._seed, 2]).random(ADS)
+        self._renewals = (number * self._drift + phases).astype(np.int64)
         for part, first, end in (("train", 0, cut), ("test", cut, rows)):
             ids = (np.arange(at, min(at + GROUP_ROWS, end)) + (number << 40) for at in range(first, end, GROUP_ROWS))
             group = self._impressions(next(ids), random)
@@ -51,7 +56,7 @@ class World:
         columns = {
             "impression_id": ids,
             "user_id": self._users[user],
-            "ad_id": self._ads[ad],
+            "ad_id": (self._ads - self._renewals)[ad],
             "site": [f"site-{number}.example" for number in site],
             "device": np.array(DEVICES)[device],
             "hour": hour,

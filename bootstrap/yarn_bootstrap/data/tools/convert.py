@@ -16,10 +16,11 @@ from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats import examples
 from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.data.reader import MAX_WARNINGS
-from yarn_bootstrap.data.schema import SchemaInference, describe, names_of, partition_cells, partition_features
+from yarn_bootstrap.data.schema import SchemaInference, describe, partition_cells, partition_features
 from yarn_bootstrap.data.tables.directory import part_of
 from yarn_bootstrap.data.tools import writing
 from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.names import names_of
 from yarn_bootstrap.storage import staging
 
 _OUR_NAMES = re.compile(r"_SUCCESS|(part|train|test|validation)-\d{5,}\.tfrecords(\.gz)?")

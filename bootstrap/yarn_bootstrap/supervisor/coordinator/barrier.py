@@ -21,6 +21,10 @@ class Barrier:
     def set_idle(self, caller: int) -> None:
         self._idle.add(caller)
 
+    def wake_all(self) -> None:
+        """There may be work for all again. One that finds none says so anew."""
+        self._idle.clear()
+
     def arrive(self, caller: int, began_in: int | None, rows: int, quorum: int | None) -> Round | None:
         self._idle.discard(caller)
         # A backup's gradients are no less stale once the other workers have finished.

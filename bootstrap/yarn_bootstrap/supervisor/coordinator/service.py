@@ -10,12 +10,13 @@ from yarn_bootstrap.protocol import coordinator as calls
 from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.rundir.logs import RunLog
 from yarn_bootstrap.supervisor.coordinator.barrier import Barrier
+from yarn_bootstrap.supervisor.coordinator.pauses import Pauses
 from yarn_bootstrap.supervisor.coordinator.progress import Progress
 from yarn_bootstrap.supervisor.coordinator.shared_values import SharedValues
 from yarn_bootstrap.supervisor.coordinator.split_queue import SplitQueues
 
 POLL_SECONDS = 1  # that a call waits at the barrier
-_WAKE_THE_BARRIER = ("leave", "set_idle", "applied")
+_WAKE_THE_BARRIER = ("leave", "set_idle", "applied", "wait_at")
 _WAIT_AT_THE_BARRIER = ("arrive", "await_round", "applied")
 
 
@@ -33,12 +34,14 @@ class Coordinator:
         self._generation, self._splits = number, SplitQueues()
         self._progress = Progress(self._splits)
         self._barrier = Barrier(self._progress)
+        self._pauses = Pauses(self._splits, self._progress, self._barrier)
 
     def _parts(self) -> dict[Any, object]:
         return {
             calls.Splits: self._splits,
             calls.Barrier: self._barrier,
             calls.Progress: self._progress,
+            calls.Pauses: self._pauses,
             calls.SharedValues: self.shared,
             calls.Fencing: self,
         }

@@ -1,5 +1,6 @@
 """What a run's tasks agree on, and the addresses of its tasks and hosts. All outlive a lost ps. Pure logic."""
 
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ class SharedValues:
         self._hosts: Collection[str] = ()
         self._addresses: dict[str, set[str]] = {}  # by host
         self._locks: dict[str, int] = {}
+        self._counters: dict[str, list[int]] = {}
         self._cluster: Mapping[str, list[str]] = {}
 
     def set_places(self, hosts: Collection[str], cluster: Mapping[str, list[str]]) -> None:
@@ -26,6 +28,10 @@ class SharedValues:
     def unlock(self, caller: int, key: str) -> None:
         if self._locks.get(key) == caller:
             del self._locks[key]
+
+    def add(self, caller: int, key: str, numbers: list[int]) -> list[int]:
+        self._counters[key] = list(map(operator.add, self._counters.get(key, [0] * len(numbers)), numbers))
+        return self._counters[key]
 
     def release(self, holder: int) -> None:
         self._locks = {key: held_by for key, held_by in self._locks.items() if held_by != holder}

@@ -26,6 +26,7 @@ class SplitQueue:
     def __init__(self, fingerprint: str, splits: int, epochs: int | None, seed: int) -> None:
         self.fingerprint, self._splits, self._seed = fingerprint, splits, seed
         self._end = math.inf if epochs is None else epochs * splits
+        self._limit, self._is_stopped = self._end, False  # no split is leased from that id on
         self._cursor = 0
         self._open: dict[int, SplitProgress] = {}
         self._holders: dict[int, int] = {}
@@ -37,8 +38,8 @@ class SplitQueue:
         if not self._has_records and self._cursor - len(self._open) >= min(self._end, 2 * self._splits):
             raise DataError("the training data holds no usable record")
         count = min(wanted, math.ceil(self._splits / (LEASES_PER_WORKER * workers)))
-        split_ids = sorted(t for t in self._open if t not in self._holders and t < self._end)[:count]
-        while len(split_ids) < count and self._cursor < self._end:
+        split_ids = sorted(t for t in self._open if t not in self._holders and t < self._limit)[:count]
+        while len(split_ids) < count and self._cursor < self._limit:
             self._open[self._cursor] = SplitProgress()
             split_ids.append(self._cursor)
             self._cursor += 1
@@ -48,6 +49,16 @@ class SplitQueue:
     def _split_of(self, split_id: int) -> int:
         epoch, place = divmod(split_id, self._splits)
         return split_order(self._splits, self._seed, epoch)[place]
+
+    def open_epochs(self, epochs: int) -> None:
+        self._limit = min(self._end, epochs * self._splits)
+
+    def stop(self) -> None:
+        self._limit, self._is_stopped = 0, True
+
+    @property
+    def epochs_done(self) -> int:
+        return min([self._cursor, *self._open]) // self._splits
 
     def saw_records(self) -> None:
         self._has_records = True
@@ -66,13 +77,16 @@ class SplitQueue:
             else:
                 self._open[split_id] = SplitProgress(*reached)
 
+    def is_held_by(self, holder: int) -> bool:
+        return holder in self._holders.values()
+
     def release(self, holder: int) -> None:
         """Put a holder's splits back in the queue, as far as they were acknowledged."""
         self._holders = {split_id: held_by for split_id, held_by in self._holders.items() if held_by != holder}
 
     @property
     def finished(self) -> bool:
-        return self._cursor >= self._end and not any(split_id < self._end for split_id in self._open)
+        return self._is_stopped or min([self._cursor, *self._open]) >= self._end
 
     @property
     def fraction(self) -> float | None:
@@ -87,7 +101,7 @@ class SplitQueue:
     def restore(self, position: Mapping[str, Any]) -> None:
         if position["fingerprint"] != self.fingerprint:
             raise UsageError(
-                "the checkpoint holds a data position in other input files than these.\n"
+                "the checkpoint holds a data position in other input files than these, or with other rows held out.\n"
                 "  Give the same files, use another --ckp_dir, or go on with --reset_data_position."
             )
         self._seed, self._cursor = position["seed"], position["cursor"]
@@ -102,6 +116,11 @@ class SplitQueues:
     def __init__(self) -> None:
         self._queues: dict[int, SplitQueue] = {}
         self._workers = 0
+        self.starved: set[int] = set()  # workers that have asked for splits in vain, and hold none
+
+    @property
+    def first(self) -> SplitQueue:
+        return self._queues[0]
 
     def share_between(self, workers: int) -> None:
         self._workers = workers
@@ -115,6 +134,7 @@ class SplitQueues:
     def take(self, caller: int, number: int, wanted: int, saw_records: bool) -> list[Lease] | None:
         self.acknowledge(caller, number, [], saw_records)
         leases = self._queues[number].take(caller, wanted, self._workers)
+        (self.starved.discard if self._queues[number].is_held_by(caller) else self.starved.add)(caller)
         return None if self._queues[number].finished else leases
 
     def acknowledge(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from yarn_bootstrap.protocol.messages import Heartbeat, Phase, Slot
+from yarn_bootstrap.protocol.messages import WORKER, Heartbeat, Phase, Slot
 from yarn_bootstrap.supervisor import time_breakdown
 
 
@@ -29,6 +29,8 @@ class Totals:
     loss: float | None = None
     checkpoint: str = ""
     export_dir: str = ""
+    keras_file: str = ""
+    activity: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
     gauges: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -53,6 +55,9 @@ class Totals:
         self.last_step = heartbeat.last_step or self.last_step
         self.checkpoint = heartbeat.checkpoint or self.checkpoint
         self.export_dir = heartbeat.export_dir or self.export_dir
+        self.keras_file = heartbeat.keras_file or self.keras_file
+        if (heartbeat.role, heartbeat.index) == (WORKER, 0):
+            self.activity = heartbeat.activity
         self.metrics |= {name: value for name, value in heartbeat.metrics.items() if before.metrics.get(name) != value}
         self.gauges |= {name: value for name, value in heartbeat.gauges.items() if before.gauges.get(name) != value}
         for text in heartbeat.notes:

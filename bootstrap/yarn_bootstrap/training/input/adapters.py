@@ -1,5 +1,6 @@
 """The three ways in which a batch stream reaches a model: a queue, tf.data, and NumPy."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -26,20 +27,24 @@ class Queued(NamedTuple):
 
 
 def numpy_batches(stream: BatchStream, features: Mapping[str, Feature]) -> Iterator[Columns]:
+    stream.is_fed = True
     while (batch := _next_batch(stream, features)) is not None:
         yield batch
 
 
 def _next_batch(stream: BatchStream, features: Mapping[str, Feature]) -> Columns | None:
-    stream.commit()
-    try:
-        columns = stream.take()
-    except Exception as error:  # reported as it is, before TensorFlow wraps it, and even if the job should swallow it
-        failure.report(context.current(), error)
-        raise
-    if columns is None:
-        return None
-    stream.use()
+    with stream.lock:
+        stream.commit()
+        try:
+            columns = stream.take()
+        except Exception as error:  # reported as it is, and even if the job should swallow it
+            if not stream.is_fed:  # TensorFlow would wrap it, and every task would log it many times
+                failure.halt(context.current(), error)
+            failure.report(context.current(), error)
+            raise
+        if columns is None:
+            return None
+        stream.use()
     return pad(columns, features)
 
 
@@ -47,9 +52,13 @@ def _dtype(feature: Feature) -> tf.DType:
     return tf.string if feature.dtype == BYTES else tf.as_dtype(feature.dtype)
 
 
+def specs_of(features: Mapping[str, Feature]) -> dict[str, tf.TensorSpec]:
+    return {name: tf.TensorSpec([None, *f.shape], _dtype(f)) for name, f in with_lengths(features).items()}
+
+
 def tf_dataset(stream: BatchStream, features: Mapping[str, Feature]) -> tf.data.Dataset:
-    signature = {name: tf.TensorSpec([None, *f.shape], _dtype(f)) for name, f in with_lengths(features).items()}
-    dataset = tf.data.Dataset.from_generator(lambda: numpy_batches(stream, features), output_signature=signature)
+    take = functools.partial(_next_batch, stream, features)
+    dataset = tf.data.Dataset.from_generator(lambda: iter(take, None), output_signature=specs_of(features))
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # a batch counts as trained on when the next is asked for
     options.autotune.enabled = False  # with it, closing a distributed session takes many seconds

@@ -1,35 +1,47 @@
 """Data as a job sees it: opened once for the whole run, and shared between its workers."""
 
-import base64
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap import storage
 from yarn_bootstrap.data import mnist, padding
 from yarn_bootstrap.data.blocks import Columns, ReadOptions
 from yarn_bootstrap.data.features import Feature
-from yarn_bootstrap.data.files import DataFile, sizes_of
+from yarn_bootstrap.data.holdout import Holdout
 from yarn_bootstrap.data.reader import Chunk, Reader
-from yarn_bootstrap.data.splits import Plan, make_plan
-from yarn_bootstrap.data.tables.directory import find_parts
+from yarn_bootstrap.data.splits import Plan
+from yarn_bootstrap.data.statistics import ColumnStatistics, Wanted
 from yarn_bootstrap.data.tables.partitions import Selection
-from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.errors import DataError, UsageError
 from yarn_bootstrap.job_flags import FLAGS, refuse, settings
-from yarn_bootstrap.protocol.messages import INPUTS_PREFIX
-from yarn_bootstrap.storage.uris import split_list
-from yarn_bootstrap.task import context
-from yarn_bootstrap.training.input import adapters, skip_counter
+from yarn_bootstrap.names import require_columns
+from yarn_bootstrap.task import check_mode, context
+from yarn_bootstrap.training.input import adapters, plans, shared_pass, skip_counter
+from yarn_bootstrap.training.input.plans import Paths
 from yarn_bootstrap.training.input.shuffle_buffer import buffer_bytes, concatenate, size_of
 from yarn_bootstrap.training.input.stream import BatchStream, inputs_of
-from yarn_bootstrap.waiting import wait_for
 
 CACHED_BYTES = 64 << 20  # data up to this size stays in memory between epochs
 
 T = TypeVar("T")
-Paths = str | Sequence[str]
+_is_alone = contextvars.ContextVar("is_alone", default=False)
+
+
+@contextlib.contextmanager
+def unshared() -> Iterator[None]:
+    """Meanwhile `tf_dataset` and `batches` give this task all records, in order, and by default once."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 class Dataset:
@@ -38,13 +50,17 @@ class Dataset:
     `shuffle_batch`, `tf_dataset` and `batches` each share the data between the workers, so every worker must make the
     same calls in the same order. Together they see each record `epochs` times, or without end. `epochs` and `seed`
     default to the training flags. A batch counts as trained on once the job asks for the next.
+
+    The training data has `validation`: another Dataset, or None.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, name: str = "data") -> None:
         self.features: dict[str, Feature] = reader.features
-        self._reader, self._is_noted = reader, False
+        self.validation: Dataset | None = None
+        self._reader, self._name, self._is_noted = reader, name, False
+        self._splits = 1 if check_mode.current else len(reader.plan.splits)
         self._cache: dict[int, list[Chunk]] = {}
-        self._room = CACHED_BYTES if reader.plan.size <= CACHED_BYTES else 0
+        self._room = CACHED_BYTES if reader.plan.size <= CACHED_BYTES or name.startswith("validation") else 0
 
     def shuffle_batch(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> dict[str, Any]:
         """Tensors from a queue. Each run that needs them takes the next batch."""
@@ -52,18 +68,73 @@ class Dataset:
 
     def tf_dataset(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> tf.data.Dataset:
         """Shuffled batches, read ahead. Add no `prefetch`, or a stop may count batches that no step has seen."""
+        if _is_alone.get():
+            passes = functools.partial(self._passes, batch_size, epochs)
+            return tf.data.Dataset.from_generator(passes, output_signature=adapters.specs_of(self.features))
         return adapters.tf_dataset(self._stream(batch_size, epochs, seed), self.features)
 
     def batches(self, batch_size: int, epochs: int | None = None, seed: int | None = None) -> Iterator[Columns]:
         """Shuffled NumPy arrays, for `feed_dict`."""
+        if _is_alone.get():
+            return self._passes(batch_size, epochs)
         return adapters.numpy_batches(self._stream(batch_size, epochs, seed), self.features)
+
+    def _passes(self, batch_size: int, epochs: int | None) -> Iterator[Columns]:
+        for _ in range(epochs or 1):
+            yield from self.scan(batch_size)
+
+    def statistics(self, columns: Iterable[str], fresh: bool = False) -> dict[str, ColumnStatistics]:
+        """Of each column, from one pass that the workers share. Every worker must make the same call.
+
+        A resumed run gets the same again. So does one with `--init_from`, since its weights may rest on them, unless
+        `fresh` is set.
+        """
+        names = [columns] if isinstance(columns, str) else list(columns)
+        require_columns(names, self.features, "`statistics`")
+        measures = {name: shared_pass.Measure(name, Wanted()) for name in names}
+        if not fresh:
+            shared_pass.inherit(context.current(), self._name, measures)
+        return self._gather(measures, self._reader.select(names, mark_nulls=True), is_inherited=not fresh)
+
+    def _first_rows(self, rows: int) -> Columns:
+        """For `check`, before it is known which columns count. So a null is no fault here."""
+        chunks = _sample(self._reader.select(self.features, mark_nulls=True))
+        if not chunks:
+            raise DataError("the training data holds no usable record")
+        return padding.pad({name: column[:rows] for name, column in chunks[0].columns.items()}, self.features)
+
+    def _count(self) -> int:
+        name = next(iter(self.features))
+        reader = self._reader if self._reader.skip_bad else self._reader.select([name], mark_nulls=True)
+        return self._gather({"rows": shared_pass.Measure(name, Wanted(False, False))}, reader)["rows"].rows
+
+    def _gather(
+        self, measures: Mapping[str, shared_pass.Measure], reader: Reader | None = None, is_inherited: bool = False
+    ) -> dict[str, ColumnStatistics]:
+        """By default, of the values that training gets."""
+        reader = reader or self._select({each.column for each in measures.values()})._reader
+        name, task = self._name if is_inherited else f"{self._name}-own", context.current()
+        if not measures:
+            return {}
+        with task.busy("gathering statistics"):
+            chunks = (lambda _: _sample(reader)) if check_mode.current else reader.read
+            return shared_pass.SharedPass(task, name, reader, measures, self._splits, chunks).run()
+
+    def _select(self, columns: Collection[str]) -> "Dataset":
+        """One that reads no other column. If bad records are skipped it does, since any column may make one bad."""
+        if self._reader.skip_bad:
+            return self
+        names = {*columns, *(name.removesuffix(padding.LENGTH_SUFFIX) for name in columns if name not in self.features)}
+        selected = Dataset(self._reader.select(names), self._name)
+        selected.validation = self.validation and self.validation._select(columns)
+        return selected
 
     def scan(self, batch_size: int) -> Iterator[Columns]:
         """Every record once, in order, as NumPy arrays, for this task alone."""
         _check_count("batch_size", batch_size)
         pieces: list[Columns] = []
         rows = read = skipped = 0
-        for split in range(len(self._reader.plan.splits)):
+        for split in range(self._splits):
             for chunk in self._read(split, 0):
                 context.current().state.skipped += chunk.skipped
                 read, skipped = read + chunk.rows + chunk.skipped, skipped + chunk.skipped
@@ -79,19 +150,23 @@ class Dataset:
             yield padding.pad(concatenate(pieces), self.features)
 
     def _stream(self, batch_size: int, epochs: int | None, seed: int | None) -> BatchStream:
-        task, plan = context.current(), self._reader.plan
+        task = context.current()
         epochs, seed = _or(epochs, settings.epochs), _or(seed, settings.seed)
         _check_count("batch_size", batch_size)
         _check_count("epochs", 1 if epochs is None else epochs)
         self._room *= epochs != 1
         inputs = inputs_of(task)
-        task.splits.declare_input(len(inputs), plan.fingerprint, len(plan.splits), epochs, seed)
-        inputs.append(BatchStream(task, len(inputs), self._read, batch_size, seed, buffer_bytes(len(plan.splits))))
-        inputs[-1].features = self.features
+        task.splits.declare_input(
+            len(inputs), self._reader.fingerprint, self._splits, 1 if check_mode.current else epochs, seed
+        )
+        inputs.append(BatchStream(task, len(inputs), self._read, batch_size, seed, buffer_bytes(self._splits)))
+        inputs[-1].features, inputs[-1].validation = self.features, self.validation
         inputs[-1].skips = skip_counter.SkipCounter(task, len(inputs) - 1) if self._reader.skip_bad else None
         return inputs[-1]
 
     def _read(self, split: int, start: int) -> Iterator[Chunk]:
+        if check_mode.current and not self._cache:
+            self._cache[0] = _sample(self._reader)
         if start == 0 and split in self._cache:
             yield from self._cache[split]
             return
@@ -103,6 +178,17 @@ class Dataset:
             yield chunk
         if start == 0 and self._room > 0:
             self._cache[split] = kept
+
+
+def _sample(reader: Reader) -> list[Chunk]:
+    """For `check`: the first rows of a few splits that lie far apart, and of more if those have none."""
+    splits, chunks = range(len(reader.plan.splits)), list[Chunk]()
+    spread = np.unique(np.linspace(0, splits[-1], check_mode.SAMPLED_SPLITS).astype(int)).tolist()
+    for count, split in enumerate(dict.fromkeys([*spread, *splits])):
+        if count >= len(spread) and sum(chunk.rows for chunk in chunks) >= check_mode.SAMPLED_ROWS:
+            break
+        chunks += itertools.islice((chunk for chunk in reader.read(split) if chunk.rows), 1)
+    return chunks
 
 
 def _or(given: T | None, flag: T) -> T:
@@ -124,25 +210,27 @@ def open_data(
     where: str | Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     require_success: bool | None = None,
+    defaults: Mapping[str, Any] = {},
 ) -> tuple[Dataset, Dataset | None]:
     """The training data under `path` (by default `--data_dir`), and the test data if there is any.
 
-    Without `features`, they are inferred from the first records. The keywords default to the training flags; an empty
-    list for `where` or `columns` takes everything.
+    Without `features`, they are inferred from the first records. `defaults` says what stands for a null, by column.
+    The other keywords default to the training flags; an empty list for `where` or `columns` takes everything.
     """
     if path is None and FLAGS.data_dir is None:
         raise UsageError("this job needs --data_dir")
-    train, test = _plans(FLAGS.data_dir if path is None else path, eval_data, where, require_success)
+    found = _find(FLAGS.data_dir if path is None else path, eval_data, where, require_success)
     how: dict[str, Any] = {"skip_bad": _skips_bad(skip_bad_records), "options": options}
     columns = _or(columns, settings.columns)
-    reader = Reader(train, features, columns=columns, **how)
-    # A partition column that tells the parts apart may be absent from a test set that lives elsewhere.
-    wanted = {
-        n: f for n, f in reader.features.items() if features or n not in reader.partition_columns or _has(test, n)
-    }
-    return Dataset(reader), Dataset(
-        Reader(test, wanted, columns=columns if features else None, **how)
-    ) if test else None
+    train = Reader(found.train, features, columns=columns, defaults=defaults, **how)
+
+    def reader_of(plan: Plan) -> Reader:
+        """A partition column that tells the parts apart may be absent from a part that lives elsewhere."""
+        absent = [] if features else [name for name in train.partition_columns if not _has(plan, name)]
+        wanted = {name: feature for name, feature in train.features.items() if name not in absent}
+        return Reader(plan, wanted, columns=columns if features else None, **how)
+
+    return _datasets(found, train, reader_of)
 
 
 def _skips_bad(given: bool | None) -> bool:
@@ -151,8 +239,8 @@ def _skips_bad(given: bool | None) -> bool:
     return _or(given, settings.skip_bad_records)
 
 
-def _has(plan: Plan | None, partition: str) -> bool:
-    return plan is not None and any(partition in dict(file.partition) for file in plan.files)
+def _has(plan: Plan, partition: str) -> bool:
+    return any(partition in dict(file.partition) for file in plan.files)
 
 
 def open_mnist(path: Paths | None = None, *, options: ReadOptions | None = None) -> tuple[Dataset, Dataset | None]:
@@ -161,47 +249,35 @@ def open_mnist(path: Paths | None = None, *, options: ReadOptions | None = None)
     A `path` of None is the sample of 5,000 digits that comes with this package.
     """
     refuse("it finds MNIST's image and label by itself", "columns")
-    train, test = _plans(mnist.SAMPLE if path is None else path)
-    skip_bad = _skips_bad(None)
-    first = Dataset(mnist.MnistReader(train, skip_bad=skip_bad, options=options))
-    return first, Dataset(mnist.MnistReader(test, skip_bad=skip_bad, options=options)) if test else None
+    found = _find(mnist.SAMPLE if path is None else path)
+    reader_of = functools.partial(mnist.MnistReader, skip_bad=_skips_bad(None), options=options)
+    return _datasets(found, reader_of(found.train), reader_of)
 
 
-def _plans(
+def _find(
     path: Paths, eval_data: Paths | None = None, where: Paths | None = None, require_success: bool | None = None
-) -> tuple[Plan, Plan | None]:
-    task = context.current()
-
-    def qualified(paths: Paths) -> list[str]:
-        return [storage.qualify(each, task.run_info.on_cluster) for each in split_list(paths)]
-
-    eval_data = _or(eval_data, settings.eval_data)
-    train_paths, test_paths = qualified(path), None if eval_data is None else qualified(eval_data)
+) -> plans.Plans:
     selection = Selection.parse(_or(where, settings.where), _or(require_success, settings.require_success))
-
-    def listing() -> list[list[DataFile]]:
-        parts = find_parts(train_paths, test_paths, selection)
-        return [parts.train, parts.test]
-
-    train, *test = agreed_plans(task, repr((train_paths, test_paths)) + selection.where, listing)
-    return train, test[0] if test else None
+    return plans.find(path, _or(eval_data, settings.eval_data), selection)
 
 
-def agreed_plans(task: context.TaskContext, key: str, listing: Callable[[], list[list[DataFile]]]) -> list[Plan]:
-    """A plan for each list that has files. One worker lists them for all, and for the whole run."""
+@functools.cache
+def _opened_by(task: context.TaskContext) -> dict[str, int]:
+    """Numbers each table, in the order in which the job first opens it."""
+    return {}
 
-    def agreed() -> list[str] | None:
-        if (texts := task.shared.set_if_absent(key, None)) is None and task.shared.lock(key):
-            try:
-                if (texts := task.shared.set_if_absent(key, None)) is None:  # or the last holder has just finished
-                    plans = [make_plan(files) for files in listing() if files]
-                    task.shared.set_if_absent(INPUTS_PREFIX + key, sizes_of(f for plan in plans for f in plan.files))
-                    offer = [base64.b64encode(plan.to_bytes()).decode() for plan in plans]
-                    texts = task.shared.set_if_absent(key, offer)
-            finally:
-                task.shared.unlock(key)
-        return texts
 
-    # The storage's deadlines bound the listing, and the supervisor's a worker that is lost in it.
-    texts = wait_for("another worker to list the data", agreed, math.inf, every=0.05 + task.index / 1000)
-    return [Plan.from_bytes(base64.b64decode(text)) for text in texts]
+def _datasets(found: plans.Plans, train: Reader, reader_of: Callable[[Plan], Reader]) -> tuple[Dataset, Dataset | None]:
+    task = context.current()
+    number = _opened_by(task).setdefault(found.key, len(_opened_by(task)))
+    task.columns |= {name: str(feature) for name, feature in padding.with_lengths(train.features).items()}
+    validation: Reader | None
+    if settings.split_by and settings.validation_fraction:
+        side = Holdout(settings.split_by, settings.validation_fraction)
+        train = train.side(side)
+        validation = train.side(dataclasses.replace(side, is_held=True))
+    else:
+        validation = reader_of(found.validation) if found.validation else None
+    first = Dataset(train, f"train-{number}")
+    first.validation = Dataset(validation, f"validation-{number}") if validation else None
+    return first, Dataset(reader_of(found.test), f"test-{number}") if found.test else None

@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +23,7 @@ ACKNOWLEDGE_SECONDS = 0.2
 
 
 class BatchStream:
-    """Call `take` for a batch and, once that has been trained on, `commit`. For one thread at a time."""
+    """Call `take` for a batch and, once that has been trained on, `commit`. Threads hold `lock` for that."""
 
     def __init__(
         self,
@@ -34,6 +36,10 @@ class BatchStream:
     ) -> None:
         self.batch_size = batch_size
         self.features: Mapping[str, Feature] = {}  # of the Dataset behind it
+        self.validation: Any = None  # the Dataset that goes with that one
+        self.is_fed = False  # the job takes a batch before the step, and not within it
+        self.lock = threading.Lock()
+        self.before_acknowledging: Callable[[], None] = lambda: None
         self.skips: SkipCounter | None = None  # if bad records are skipped
         self.rows_in_use = 0
         self.interrupted = False  # it ended because the run told it to
@@ -58,6 +64,20 @@ class BatchStream:
 
         A batch is short only when nothing more is to be had for now.
         """
+        self._fill()
+        return None if self._is_over() or not self._unhanded() else self._hand_out()
+
+    def await_batch(self) -> bool:
+        """Before a step, so that it reads no weight until its batch is there. Returns whether it waited for others."""
+        if self.is_fed or (self.rows_in_use and not self._stepped):
+            return False
+        with self.lock:
+            waited = self._task.state.peer_seconds
+            self.commit()
+            self._fill()
+        return self._task.state.peer_seconds > waited
+
+    def _fill(self) -> None:
         while not self._is_over() and self._unhanded() < self.batch_size:
             began = time.monotonic()
             buffer, self._coming = (self._coming.result() if self._coming else self._read_buffer()), None
@@ -68,12 +88,10 @@ class BatchStream:
                 if self.skips:
                     self.skips.add(buffer.rows, buffer.skipped)
                 self._settle(0)
-            elif self._unhanded():
+            elif self._unhanded() or not self._await_others():
                 break
-            elif not self._await_others():
-                return None
-        if self._is_over():
-            return None
+
+    def _hand_out(self) -> Columns:
         pieces, count = [], min(self.batch_size, self._unhanded())
         self._handed.append(count)
         for buffer in self._buffers:
@@ -151,6 +169,7 @@ class BatchStream:
             self._acknowledge()
 
     def _acknowledge(self, is_over: bool = False) -> None:
+        self.before_acknowledging()
         if self.skips:  # first, so that no position has records that its counts lack
             self.skips.send(is_over)
         progress = self._progress | (self._buffers[0].progress() if self._buffers else {})

@@ -19,7 +19,7 @@ from yarn_bootstrap.training.callables import LIMIT, Calls
 from yarn_bootstrap.training.graph import leaves, ops_behind
 from yarn_bootstrap.training.input import adapters
 from yarn_bootstrap.training.input.stream import Inputs
-from yarn_bootstrap.training.update.rule import Apply, Gradient, UpdateRule
+from yarn_bootstrap.training.update.rule import Apply, Gradient, Unsaved, UpdateRule
 
 # The steps that pushes keep back grow with the square of the workers, so the default is BUDGET over that square.
 STEP_BUDGET, LEAST_STEPS, MOST_STEPS = 256, 4, 64
@@ -43,7 +43,7 @@ class LocalSteps(UpdateRule):
     def build(self, step: tf.Variable, last_step: float) -> tf.Variable:
         self._last = last_step
         with tf.name_scope("local_steps"), tf.control_dependencies(None):
-            every = [*tf.global_variables(), *tf.local_variables(), step]
+            every = [*tf.global_variables(), *tf.local_variables(), *tf.get_collection(Unsaved), step]
             self._variables = {each.op: _Variable(each, each.name in self._weights) for each in every}
             self._tables = tf.tables_initializer()
         self._step = self._used[step.name] = self._variables[step.op]
@@ -125,6 +125,10 @@ class LocalSteps(UpdateRule):
             self._task.state.ps_seconds += time.monotonic() - began
         for each in self._inputs:
             each.release()
+
+    def refresh(self) -> None:
+        self.flush()
+        self._exchange()
 
     def _exchange(self) -> None:
         used = list(self._used.values())

@@ -15,6 +15,10 @@ Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Apply = Callable[[list[Gradient]], tf.Operation]  # makes the op that applies gradients, and adds 1 to the global step
 
 
+class Unsaved:
+    """The key of a collection: variables on the ps that the chief sets, and that are in no checkpoint."""
+
+
 class UpdateRule:
     """As it stands, it applies the gradients and changes nothing in the graph. The methods are in the order of use."""
 
@@ -54,6 +58,9 @@ class UpdateRule:
 
     def flush(self) -> None:
         """Make sure that the ps has every step so far."""
+
+    def refresh(self) -> None:
+        """The worker has waited for others, so what it holds of the variables is stale."""
 
     def close(self) -> None:
         """No step follows."""

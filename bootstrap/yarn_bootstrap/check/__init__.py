@@ -1,0 +1,1 @@
+"""`yarn-bootstrap check`: the process that tries a job on a few batches."""

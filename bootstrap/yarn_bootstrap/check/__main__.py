@@ -1,0 +1,27 @@
+"""python -m yarn_bootstrap.check FINDINGS JOB [ARGS]: runs the job here, and writes what it found as JSON."""
+
+import sys
+from pathlib import Path
+
+from yarn_bootstrap import scratch
+from yarn_bootstrap.errors import JobError, UsageError
+from yarn_bootstrap.protocol.messages import Fault
+from yarn_bootstrap.task import check_mode, failure, tf_logging
+from yarn_bootstrap.task.main import run_job
+
+
+def main(findings: str, job: str, *args: str) -> None:
+    tf_logging.hush()
+    with scratch.folder(Path(findings).parent) as folder:
+        check_mode.current = check = check_mode.Check(str(folder), Path(findings))
+        try:
+            run_job(job, list(args))
+            if "status" not in check.findings:
+                raise JobError(f"{job} ended without starting a job. End it like `MyJob().start()`.")
+        except (Exception, SystemExit) as error:  # noqa: BLE001 (it is reported)
+            code = UsageError.exit_code if failure.classify(error) == Fault.USAGE else JobError.exit_code
+            check.add(status=check.findings.get("status") or {"error": failure.describe(error), "exit_code": code})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,43 @@
+"""What `yarn-bootstrap check` adds for a Keras model: one eager step, in which `print` and `breakpoint()` work."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.job_flags import FLAGS
+from yarn_bootstrap.keras_job import step
+from yarn_bootstrap.keras_job.graph_bridge import checkpoint_names
+from yarn_bootstrap.keras_job.survey import Survey
+from yarn_bootstrap.task import check_mode
+from yarn_bootstrap.training.input import adapters
+from yarn_bootstrap.training.input.dataset import Dataset
+
+
+def take_step(model: keras.Model, prepare: step.Prepare, data: Dataset, written: Callable[..., Any]) -> None:
+    """The traces that follow would stop at each breakpoint again, with tensors that have no values."""
+    specs = adapters.specs_of(data.features)
+    batch = {
+        name: tf.constant(values, specs[name].dtype) for name, values in data._first_rows(FLAGS.batch_size).items()
+    }
+    try:
+        model.train_step(step.data_for(model, prepare(batch)))
+    except tf.errors.UnimplementedError:
+        sys.breakpointhook = _pass_over
+        Survey(lambda batch: step.dry_step(model, prepare(batch)), specs).refuse_casts_of_text(written)
+        raise
+    model.reset_metrics()
+    sys.breakpointhook = _pass_over
+    print("That was the eager step. From here on the model is traced, as in a run.", file=sys.stderr)
+
+
+def _pass_over(*_: Any, **__: Any) -> None:
+    pass
+
+
+def describe(model: keras.Model) -> None:
+    if check_mode.current:
+        names = checkpoint_names(model)
+        check_mode.current.labels = {names[id(weight)]: weight.path for weight in model.weights}

@@ -1,0 +1,64 @@
+"""Which files each part of a job's data has. One worker lists them for all, and for the whole run."""
+
+import base64
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.data.files import DataFile, sizes_of
+from yarn_bootstrap.data.splits import Plan, make_plan
+from yarn_bootstrap.data.tables.directory import NOTHING, HeldOut, find_parts
+from yarn_bootstrap.data.tables.partitions import Selection
+from yarn_bootstrap.job_flags import settings
+from yarn_bootstrap.protocol.messages import INPUTS_PREFIX
+from yarn_bootstrap.storage.uris import split_list
+from yarn_bootstrap.task import context
+from yarn_bootstrap.waiting import wait_for
+
+Paths = str | Sequence[str]
+
+
+class Plans(NamedTuple):
+    key: str  # what was asked for
+    train: Plan
+    test: Plan | None
+    validation: Plan | None
+
+
+def find(path: Paths, eval_data: Paths | None, selection: Selection) -> Plans:
+    task = context.current()
+
+    def qualified(paths: Paths | None) -> list[str] | None:
+        return None if paths is None else [storage.qualify(p, task.run_info.on_cluster) for p in split_list(paths)]
+
+    train_paths, test_paths = qualified(path) or [], qualified(eval_data)
+    held_out = HeldOut(qualified(settings.validation_data), settings.validation_where or (), settings.test_where or ())
+
+    def listing() -> list[list[DataFile]]:
+        parts = find_parts(train_paths, test_paths, selection, held_out)
+        return [parts.train, parts.test, parts.validation]
+
+    key = repr((train_paths, test_paths)) + selection.where + (repr(held_out) if held_out != NOTHING else "")
+    train, *others = agreed_plans(task, key, listing)
+    return Plans(key, train, *(plan if plan.files else None for plan in others))
+
+
+def agreed_plans(task: context.TaskContext, key: str, listing: Callable[[], list[list[DataFile]]]) -> list[Plan]:
+    """A plan for each list."""
+
+    def agreed() -> list[str] | None:
+        if (texts := task.shared.set_if_absent(key, None)) is None and task.shared.lock(key):
+            try:
+                if (texts := task.shared.set_if_absent(key, None)) is None:  # or the last holder has just finished
+                    plans = [make_plan(files) for files in listing()]
+                    task.shared.set_if_absent(INPUTS_PREFIX + key, sizes_of(f for plan in plans for f in plan.files))
+                    offer = [base64.b64encode(plan.to_bytes()).decode() for plan in plans]
+                    texts = task.shared.set_if_absent(key, offer)
+            finally:
+                task.shared.unlock(key)
+        return texts
+
+    # The storage's deadlines bound the listing, and the supervisor's a worker that is lost in it.
+    texts = wait_for("another worker to list the data", agreed, math.inf, every=0.05 + task.index / 1000)
+    return [Plan.from_bytes(base64.b64decode(text)) for text in texts]

@@ -1,0 +1,203 @@
+"""One pass over a data set for its statistics. The workers share it, and the checkpoint directory keeps its result.
+
+Each takes parts under the coordinator's locks, which a lost worker gives up, and leaves a file for each. The parts
+depend on the data alone, and are merged in order, so the result is the same with any number of workers.
+"""
+
+import functools
+import itertools
+import time
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.data import statistics
+from yarn_bootstrap.data.reader import Chunk, Reader
+from yarn_bootstrap.data.statistics import ColumnStatistics, Wanted
+from yarn_bootstrap.errors import DataError, JobError
+from yarn_bootstrap.job_flags import FLAGS, settings
+from yarn_bootstrap.names import names_of
+from yarn_bootstrap.rundir import checkpoints
+from yarn_bootstrap.storage.documents import digest
+from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training import warm_start
+
+VERSION = 1
+FOLDER = "_statistics"
+PART_BYTES, FEWEST_PARTS, MOST_PARTS = 16 << 20, 8, 256
+REPORT_SECONDS = 0.25
+
+Statistics = dict[str, ColumnStatistics]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What to gather of one column. `transform` makes the values to count of a batch's, and `label` stands for it."""
+
+    column: str
+    wanted: Wanted
+    transform: Callable[[np.ndarray], np.ndarray] | None = None
+    label: str = ""
+    needs_vocabulary: bool = False
+
+
+def file_name(data_name: str, measures: Mapping[str, Measure]) -> str:
+    asked = [(key, m.column, m.wanted.quantiles, m.wanted.vocabulary, m.label) for key, m in measures.items()]
+    return f"{FOLDER}/{data_name}-{digest(asked)[:16]}.npz"
+
+
+def read(uri: str) -> tuple[Statistics, str]:
+    """With the fingerprint of the rows that they are of."""
+    try:
+        columns, about = statistics.load(storage.read_bytes(uri))
+    except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
+        raise DataError(f"{uri} is damaged ({error}). Delete it, and the statistics are gathered again.") from error
+    if about["version"] > VERSION:
+        raise DataError(f"{uri} was written by a newer yarn-bootstrap. Upgrade this one.")
+    return columns, about["rows"]
+
+
+def inherit(task: TaskContext, name: str, measures: Mapping[str, Measure]) -> None:
+    """With --init_from, the earlier model's statistics become this run's."""
+    ours = storage.join(FLAGS.ckp_dir, file := file_name(name, measures))
+    if settings.init_from is None or task.shared.set_if_absent(ours, None):
+        return
+    if not storage.stat(ours) or not checkpoints.committed(checkpoints.sizes(FLAGS.ckp_dir)):
+        earlier = checkpoints.run_folder(storage.parent(warm_start.agreed(task)))
+        if not storage.stat(theirs := storage.join(earlier, file)):
+            task.note(f"{earlier} has no statistics of {names_of(measures)}, so they are those of this run's data")
+            return
+        storage.makedirs(storage.parent(ours))
+        _share(task, {ours: lambda: storage.write_bytes(ours, storage.read_bytes(theirs), overwrite=True)}, list)
+        task.note(f"the statistics of {names_of(measures)} are those of {earlier}, since its weights may rest on them")
+    task.shared.set_if_absent(ours, True)
+
+
+def _share(task: TaskContext, work: dict[str, Callable[[], None]], progress: Callable[[], object]) -> None:
+    """Returns when some worker has done each piece. While another is at one, `progress` must change."""
+    shared, allowed = task.shared, task.run_info.config.stall_timeout
+    seen, moved_at = None, time.monotonic()
+    while work:
+        for key in list(work):
+            if shared.set_if_absent(key, None):
+                del work[key]
+            elif shared.lock(key):
+                if not shared.set_if_absent(key, None):  # or its last holder has just finished
+                    work[key]()
+                    shared.set_if_absent(key, True)
+                shared.unlock(key)
+        if (now := (len(work), progress())) != seen:
+            seen, moved_at = now, time.monotonic()
+        elif time.monotonic() - moved_at > allowed:
+            raise JobError(f"gave up after {allowed:g} s of waiting for another worker to write {next(iter(work))}")
+        else:
+            time.sleep(0.05 + task.index / 1000)
+
+
+class SharedPass:
+    """`chunks` gives the records of each of the reader's first `splits`."""
+
+    def __init__(
+        self,
+        task: TaskContext,
+        name: str,
+        reader: Reader,
+        measures: Mapping[str, Measure],
+        splits: int,
+        chunks: Callable[[int], Iterable[Chunk]],
+    ) -> None:
+        self._task, self._reader, self._measures, self._splits, self._chunks = task, reader, measures, splits, chunks
+        self._uri = storage.join(FLAGS.ckp_dir, file_name(name, measures))
+        stamps = [file.mtime for file in reader.plan.files]
+        self._rows = digest([reader.fingerprint, stamps, repr(reader.features), reader.skip_bad])
+        self._folder = f"{self._uri.removesuffix('.npz')}-{self._rows[:16]}"
+        self._parts = min(splits, MOST_PARTS, max(FEWEST_PARTS, reader.plan.size // PART_BYTES))
+        self._reported_at = 0.0
+
+    def run(self) -> Statistics:
+        shared = self._task.shared
+        if not shared.set_if_absent(self._uri, None) and not self._is_kept():
+            storage.makedirs(storage.parent(self._uri))
+            order = np.roll(np.arange(self._parts), -self._task.index).tolist()
+            _share(self._task, {self._part_uri(n): functools.partial(self._gather, n) for n in order}, self._report)
+            _share(self._task, {self._uri: self._merge}, self._report)
+        return read(self._uri)[0]
+
+    def _is_kept(self) -> bool:
+        """Those of other rows stand too, once there are weights that rest on them."""
+        if not storage.stat(self._uri):
+            return False
+        if read(self._uri)[1] == self._rows:
+            return True
+        if is_trained := bool(checkpoints.committed(checkpoints.sizes(FLAGS.ckp_dir))):
+            self._task.note(
+                f"the data has changed, and the statistics stay those that {FLAGS.ckp_dir} was trained with"
+            )
+        return is_trained
+
+    def _part_uri(self, part: int) -> str:
+        return f"{self._folder}.{part}"
+
+    def _report(self, splits: int = 0) -> list[int]:
+        """The run's totals: splits that were read, and signs of life."""
+        totals = self._task.shared.add(self._uri, [splits, 0])
+        if self._task.index == 0:
+            self._task.state.activity = f"gathering statistics: {min(1, totals[0] / self._splits):.0%} of the data"
+        return totals
+
+    def _show_life(self, splits: int = 0) -> None:
+        if splits or time.monotonic() - self._reported_at > REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            self._task.shared.add(self._uri, [0, 1])
+            self._report(splits)
+
+    def _blank(self) -> Statistics:
+        return {key: ColumnStatistics(each.column, each.wanted) for key, each in self._measures.items()}
+
+    def _gather(self, part: int) -> None:
+        first, end = (self._splits * each // self._parts for each in (part, part + 1))
+        if not storage.stat(self._part_uri(part)):  # an earlier run may have got so far
+            gathered = self._blank()
+            for chunk in itertools.chain.from_iterable(map(self._chunks, range(first, end))):
+                for key, measure in self._measures.items() if chunk.rows else ():
+                    self._add(gathered[key], measure, chunk)
+                self._check(gathered)
+            self._write(self._part_uri(part), gathered, is_part=True)
+        self._show_life(end - first)
+
+    def _add(self, column: ColumnStatistics, measure: Measure, chunk: Chunk) -> None:
+        values = chunk.columns[measure.column]
+        if (nulls := chunk.nulls.get(measure.column)) is not None:
+            values = values[~nulls]
+        present = len(values)
+        if measure.transform:
+            values = measure.transform(values)
+        elif self._reader.features[measure.column].variable and present:
+            values = np.concatenate(list(values))
+        column.add(values, chunk.rows, chunk.rows - present)
+
+    def _check(self, gathered: Statistics) -> None:
+        self._show_life()
+        for key, measure in self._measures.items():
+            if measure.needs_vocabulary:
+                gathered[key].require_vocabulary()
+
+    def _merge(self) -> None:
+        if not (storage.stat(self._uri) and read(self._uri)[1] == self._rows):  # its last holder may have got so far
+            whole = self._blank()
+            for part in range(self._parts):
+                for key, column in read(self._part_uri(part))[0].items():
+                    whole[key].merge(column)
+                self._check(whole)
+            self._write(self._uri, whole, is_part=False)
+        for entry in storage.listdir(storage.parent(self._uri)):
+            if entry.uri.startswith(self._uri.removesuffix(".npz") + "-"):
+                storage.remove(entry.uri)
+
+    def _write(self, uri: str, gathered: Statistics, is_part: bool) -> None:
+        data = statistics.dump(gathered, {"version": VERSION, "rows": self._rows}, is_part)
+        self._task.fencing.confirm()
+        storage.write_bytes(uri, data, overwrite=True)

@@ -1,0 +1,95 @@
+"""Measuring the validation data while training goes on, and what that decides."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.data.blocks import Columns
+from yarn_bootstrap.errors import UsageError
+from yarn_bootstrap.job_flags import VALIDATION_FLAGS, refuse, settings
+from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training import evaluator
+from yarn_bootstrap.training.best_metric import BestMetric
+from yarn_bootstrap.training.evaluation import Evaluation
+from yarn_bootstrap.training.input.dataset import Dataset
+from yarn_bootstrap.training.input.stream import inputs_of
+
+HOW_TO_GET_IT = "give --validation_fraction with --split_by, --validation_where or --validation_data"
+
+
+class Stopping(Exception):
+    """The run is told to stop, and its checkpoint cannot wait for a validation."""
+
+
+class Validation:
+    """Unless the run has an evaluator, it also keeps the best checkpoint. `state` is what a later chief needs."""
+
+    def __init__(self, task: TaskContext, evaluation: Evaluation, data: Dataset) -> None:
+        self._task, self._evaluation, self._data = task, evaluation, data
+        self._tracker = BestMetric(settings.best_metric, task.note)
+        self.state: dict[str, Any] = {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.state = state
+        if "best" in state:
+            self._tracker.is_best(state["best"])
+            self._tracker.misses = state["misses"]
+            evaluator.report_best(self._task, state["best_step"], state["best"])
+
+    def measure(self, session: tf.Session) -> dict[str, float]:
+        return self._evaluation._validate(session, self._data)
+
+    def scan(self, batch_size: int) -> Iterator[Columns]:
+        for batch in self._data.scan(batch_size):
+            if self._task.desired.finish:
+                raise Stopping
+            yield batch
+
+    def judge(self, session: tf.Session, saver: tf.train.Saver, step: int, is_last: bool) -> bool:
+        """Measure the variables, which stand still meanwhile. Returns whether training should end."""
+        if self.state.get("step") == step:
+            return False
+        with self._task.busy("validating"):
+            metrics = self._evaluation._validate(session, self)
+            self.state = self.state | {"step": step, "metrics": metrics}
+            if self._task.run_info.config.evaluator:
+                return False
+            if self._tracker.is_best(metrics):
+                evaluator.best_checkpoints(self._task, saver).replace(session, step, metrics)
+                evaluator.report_best(self._task, step, metrics)
+                self.state |= {"best": metrics, "best_step": step}
+        self.state["misses"] = self._tracker.misses
+        return evaluator.has_run_out(self._task, self._tracker, step, metrics, is_last)
+
+
+def find(task: TaskContext, evaluation: Evaluation | None) -> Validation | None:
+    """That of the job's first input, if it can be measured. Flags that would then have no effect are refused."""
+    data = next((each.validation for each in inputs_of(task)[:1]), None)
+    has_evaluator = task.run_info.config.evaluator
+    if has_evaluator and not evaluation:
+        raise UsageError("--evaluator needs a job that gives `self.session` an evaluation")
+    if has_evaluator:
+        refuse("the evaluator measures each checkpoint, so use --checkpoint_secs", "validate_every")
+    if data is not None and evaluation and getattr(type(evaluation), "run", None) is Evaluation.run:
+        if not (has_evaluator or goes_by_validation()):
+            raise UsageError(
+                f"--best_metric is {settings.best_metric}, but only val_* metrics are measured in training"
+            )
+        return Validation(task, evaluation, data)
+    why = "its Evaluation has a `run` of its own" if evaluation else "it gives `self.session` no evaluation"
+    refuse(why if data is not None else "it finds no validation data", *VALIDATION_FLAGS)
+    refuse(f"that needs validation data: {HOW_TO_GET_IT}", "validate_every")
+    if not has_evaluator:
+        refuse(
+            f"that needs an evaluator (--evaluator before the `--`), or {HOW_TO_GET_IT}", "early_stop", "best_metric"
+        )
+    if data is not None and task.index == 0:
+        task.note(f"the validation part is neither trained on nor measured, since {why}")
+    return None
+
+
+def goes_by_validation() -> bool:
+    """Unless --best_metric names one of the test data."""
+    name = BestMetric(settings.best_metric, print).name.lower()
+    return not name or name.startswith(("val_", "validation_"))

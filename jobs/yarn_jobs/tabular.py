@@ -1,0 +1,36 @@
+"""Which ads get clicked, from a table's raw strings, ids and numbers. For data: `yarn-bootstrap data clicks`."""
+
+from collections.abc import Mapping
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from yarn_bootstrap import KerasJob, training_flags
+
+training_flags(batch_size=256)
+CATEGORIES = {"user_id": "int64", "ad_id": "int64", "hour": "int64", "site": "string", "device": "string"}
+
+
+class Tabular(KerasJob):
+    def prepare(self, batch: Mapping[str, tf.Tensor]) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        return {name: batch[name] for name in [*CATEGORIES, "price"]}, batch["clicked"]
+
+    def model(self) -> keras.Model:
+        lookups = {n: layers.StringLookup() if t == "string" else layers.IntegerLookup() for n, t in CATEGORIES.items()}
+        price = layers.Normalization()
+        self.adapt({**lookups, "price": price})
+
+        inputs = {name: keras.Input((1,), dtype=CATEGORIES.get(name), name=name) for name in [*CATEGORIES, "price"]}
+        vectors = [layers.Embedding(each.vocabulary_size(), 4)(each(inputs[name])) for name, each in lookups.items()]
+        features = layers.concatenate([*(layers.Flatten()(each) for each in vectors), price(inputs["price"])])
+        model = keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Dense(32, "relu")(features)))
+        model.compile(keras.optimizers.Adam(0.005), "binary_crossentropy", metrics=["auc"])
+        return model
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        return [keras.callbacks.ReduceLROnPlateau(patience=1)]
+
+
+if __name__ == "__main__":
+    Tabular().start()
