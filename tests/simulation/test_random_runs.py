@@ -9,7 +9,8 @@ from yarn_bootstrap.supervisor.policy import budget, failed_starts, lifecycle, r
 from yarn_bootstrap.supervisor.policy.explain import Ending
 
 IN_CI, IN_ALL = 300, 10_000
-RARE = [2935, 3667]  # the error of a worker that is leaving; one that cannot start just as the run ends
+# The error of a worker that is leaving; one that cannot start as the run ends; a stop while the only worker starts.
+RARE = [2935, 3667, 5367]
 
 
 @pytest.fixture(autouse=True)

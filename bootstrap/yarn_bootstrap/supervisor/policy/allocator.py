@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from yarn_bootstrap.protocol.messages import PS, ROLES, WORKER, Container
+from yarn_bootstrap.protocol.messages import PS, ROLES, WORKER, Container, Phase
 from yarn_bootstrap.supervisor.policy.failed_starts import FailedStarts
 from yarn_bootstrap.supervisor.policy.membership import CHIEF, Member, Membership
 from yarn_bootstrap.supervisor.policy.recovery import Recovery
@@ -33,9 +33,10 @@ class Allocator:
         return add
 
     def find_chief(self, containers: Sequence[Container], now: float) -> list[tuple[str, int]]:
-        """For a run that is stopping, and has yet to save. A worker that has left has a container to give."""
+        """For a run that is stopping, and has yet to save. A worker that does not train has a container to give."""
         members = self._members
-        self._replace_chief(now, 0, [worker for worker in members.of(WORKER) if not worker.at_work])
+        idle = [each for each in members.of(WORKER) if each.phase != Phase.RUNNING and not each.has_failed_at_work]
+        self._replace_chief(now, 0, idle)
         return self._requests(WORKER, 1 - sum(c.role == WORKER and c.id not in members.gone for c in containers), now)
 
     def _requests(self, role: str, count: int, now: float) -> list[tuple[str, int]]:
