@@ -104,7 +104,7 @@ class KerasJob(YarnBootstrap):
             raise JobError("the model uses no column of the data")
         train, test = train._select(survey.columns), test and test._select(survey.columns)
         batch = train.shuffle_batch(FLAGS.batch_size, epochs=_epochs())
-        bridge = GraphBridge(model, max(task_id, 0), shares_rate=bool(given))
+        bridge = GraphBridge(model, max(task_id, 0), shares_rate=bool(given) and task_id >= 0)
         loss, train_op, logs = step.training_step(task, bridge, for_training, batch)
         outcome = result.Result(bridge, test, self._prepared, batch)
         if test or train.validation:

@@ -39,7 +39,7 @@ class Result(Evaluation):
             self._traces[rows] = self._test_step.get_concrete_function(specs)
         return self._traces[rows]
 
-    def _measure(self, session: tf.Session, data: Any, part: str) -> dict[str, float]:
+    def _measure_part(self, session: tf.Session, data: Any, part: str) -> dict[str, float]:
         self._step, logs = self._bridge.pull(session), None
         if data is None:
             return {}

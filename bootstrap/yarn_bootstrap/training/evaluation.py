@@ -37,13 +37,13 @@ class Evaluation:
 
     def run(self, session: tf.Session) -> dict[str, float]:
         """The metrics by name. `self.session` calls this for you."""
-        return self._measure(session, self._data, "test")
+        return self._measure_part(session, self._data, "test")
 
-    def _validate(self, session: tf.Session, data: Any) -> dict[str, float]:
+    def _validation_metrics(self, session: tf.Session, data: Any) -> dict[str, float]:
         """The same metrics of other data, as `val_*`."""
-        return {f"val_{n.removeprefix('test_')}": v for n, v in self._measure(session, data, "validation").items()}
+        return {f"val_{n.removeprefix('test_')}": v for n, v in self._measure_part(session, data, "validation").items()}
 
-    def _measure(self, session: tf.Session, data: Any, part: str) -> dict[str, float]:
+    def _measure_part(self, session: tf.Session, data: Any, part: str) -> dict[str, float]:
         if data is None:
             return {}
         totals = {name: (_Ranks if isinstance(each, Auc) else _Mean)(name) for name, each in self._metrics.items()}

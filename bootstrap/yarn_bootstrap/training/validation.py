@@ -38,7 +38,7 @@ class Validation:
             evaluator.report_best(self._task, state["best_step"], state["best"])
 
     def measure(self, session: tf.Session) -> dict[str, float]:
-        return self._evaluation._validate(session, self._data)
+        return self._evaluation._validation_metrics(session, self._data)
 
     def scan(self, batch_size: int) -> Iterator[Columns]:
         for batch in self._data.scan(batch_size):
@@ -51,7 +51,7 @@ class Validation:
         if self.state.get("step") == step:
             return False
         with self._task.busy("validating"):
-            metrics = self._evaluation._validate(session, self)
+            metrics = self._evaluation._validation_metrics(session, self)
             self.state = self.state | {"step": step, "metrics": metrics}
             if self._task.run_info.config.evaluator:
                 return False

@@ -24,19 +24,25 @@ class Display(Progress):
             granted = (f"{status['granted'].get(role, 0)} of {n} {role}" for role, n in status["wanted"].items() if n)
             self.say_once(f"containers granted: {', '.join(granted)}" if status["wanted"] else "waiting for YARN")
         elif step := status["global_step"]:
-            share = [f"{status['fraction']:.0%} of the data"] if status["fraction"] and not status["last_step"] else []
-            self.update(step, ", ".join(filter(None, [*share, *_figures(status), activity])), status["last_step"])
+            self.update(
+                step, ", ".join(filter(None, [*_share(status), *_figures(status), activity])), status["last_step"]
+            )
         elif activity:
             self.update(0, activity)
         elif (rows := status["examples"]) and status["global_step"] is None:  # `predict`, or a job with no step
             self._title, self._unit = "scoring" if status["job"].startswith("yarn_bootstrap.") else "reading", "rows"
-            self.update(rows, ", ".join(_figures(status)), status["fraction"] and round(rows / status["fraction"]))
+            self.update(rows, ", ".join([*_share(status), *_figures(status)]))
 
     def say_once(self, *lines: str) -> None:
         for line in lines:
             if line not in self._said:
                 self._said.add(line)
                 say(line)
+
+
+def _share(status: Status) -> list[str]:
+    """It moves only when a split is done, so a total that was worked out from it would wander."""
+    return [f"{status['fraction']:.0%} of the data"] if status["fraction"] and not status["last_step"] else []
 
 
 def _figures(status: Status) -> Iterator[str]:

@@ -62,6 +62,18 @@ def test_nulls_and_nan_are_counted_and_left_out(tmp_path):
     assert (tags.nulls, tags.count, tags.vocabulary) == (1, 3, {2: 2, 1: 1})
 
 
+def test_with_init_from_they_are_those_of_the_earlier_run_unless_fresh_ones_are_asked_for(tmp_path):
+    def mean(night, fresh=False, **flags):
+        with as_task(
+            Run(tmp_path / f"run-{night}").add(0), data_dir=write_table(tmp_path / f"t{night}", n=[night]), **flags
+        ):
+            return open_data()[0].statistics(["n"], fresh)["n"].mean
+
+    assert mean(1) == 1
+    (earlier := tmp_path / "run-1/model.ckpt-5.index").touch()
+    assert [mean(2, init_from=earlier), mean(3, fresh=True, init_from=earlier), mean(4)] == [1, 3, 4]
+
+
 @contextlib.contextmanager
 def passing(tmp_path, **config):
     """Gives the run, and a function that takes a task through the pass. `before` is called for each split."""

@@ -67,6 +67,14 @@ def score(model, data, **how):
     return pa.concat_tables(table for table, _ in pieces if table is not None), sum(skipped for _, skipped in pieces)
 
 
+def test_squeeze_writes_an_output_of_one_value_as_a_plain_column(tmp_path):
+    outputs = {"one": lambda b: b["x"][:, None], "two": lambda b: tf.stack([b["x"], b["x"]], 1)}
+    model = exported(tmp_path / "model", {"x": Feature("float32")}, **outputs)
+    pq.write_table(pa.table({"x": [0.5]}), data := tmp_path / "data")
+    assert score(model, data)[0].to_pylist() == [{"one": [0.5], "two": [0.5, 0.5]}]
+    assert score(model, data, squeeze=True)[0].to_pylist() == [{"one": 0.5, "two": [0.5, 0.5]}]
+
+
 def write_examples(path, *rows):
     def feature(value):
         values = value if isinstance(value, list) else [value]
