@@ -32,6 +32,7 @@ def test_a_sound_cluster_passes_but_for_a_queue_that_it_lacks(user, hadoop):
     assert "default" in problems(result)["queue"]
 
 
+@pytest.mark.slow
 def test_each_fault_has_its_remedy_in_doctor_and_in_submit(user, hadoop):
     (nodes := user.folder / "bin/yarn").parent.mkdir()
     nodes.write_text("#!/usr/bin/env node\n")

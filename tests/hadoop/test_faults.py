@@ -57,6 +57,7 @@ def test_a_run_survives_killed_tasks_a_lost_container_and_a_lost_master(user, ha
     assert lost == ["worker 1", "ps 0", "worker 0", "the application master"]
 
 
+@pytest.mark.slow
 def test_from_behind_a_firewall_a_run_is_seen_scaled_and_stopped_with_a_checkpoint(user, hadoop, hdfs_dir, job):
     """This client's certificate is another, so that the master's port is of no use to it."""
     run = user.launch("submit", COUNTING, *ON_NODE, "--workers=1", "--", *job, "--checkpoint_secs=3600")

@@ -68,6 +68,7 @@ def test_wrong_usage_changes_nothing(tmp_path, monkeypatch, capsys, args, reason
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_start_and_then_a_failed_one_leave_no_process(root):
     with subprocess.Popen([sys.executable, "-m", "yarn_bootstrap", "minicluster", "start", root]) as process:
         wait_for("two daemons", lambda: len(processes_in(root)) >= 2, 300, 0.2)

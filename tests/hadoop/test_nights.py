@@ -52,6 +52,7 @@ def runs_named(hadoop, name):
     return [app_id for app_id, app in applications(hadoop).items() if app["name"] == name]
 
 
+@pytest.mark.slow
 def test_three_nights_of_clicks(user, hadoop, hdfs_dir):
     for path, text in REPOSITORY.items():
         storage.write_bytes(str(user.folder / "repo" / path), text.encode())

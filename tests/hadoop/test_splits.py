@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 
 from support.counting import COUNTING, check_exact, write_data
 from support.records import (
@@ -41,6 +42,7 @@ def test_files_of_several_blocks_on_hdfs(hdfs_dir, monkeypatch, capsys):
     assert read_lists(f"{hdfs_dir}/_out", ID) == {"id": list(range(9000))}
 
 
+@pytest.mark.slow
 def test_queue_from_one_file_of_several_hdfs_blocks_with_a_slow_worker(user, hdfs_dir):
     write_data(f"{hdfs_dir}/data", records=3001, files=1, padding=2000)
     flags = [f"--data_dir={hdfs_dir}/data", f"--ckp_dir={hdfs_dir}/model", "--records=3001", "--epochs=3"]

@@ -45,6 +45,7 @@ def test_ymnist_trains_with_two_ps_on_paths_without_a_scheme(user, hadoop, hdfs_
     assert user("status", "it's $(mine)", env=no_java).json["metrics"] == status["metrics"]
 
 
+@pytest.mark.slow
 def test_the_first_failure_reaches_the_terminal_and_yarn_and_is_not_retried(user, hadoop, hdfs_dir):
     flags = ["--data_dir", write_data(f"{hdfs_dir}/data"), "--trouble=raises", "--last_step=100000"]
 
@@ -107,6 +108,7 @@ def test_a_dry_run_prints_a_spec_in_which_the_users_text_stays_text(user, hadoop
     assert not (user.folder / "owned").exists()
 
 
+@pytest.mark.slow
 def test_a_spec_with_no_master_script_trains_and_ends(user, hadoop, hdfs_dir):
     script = f"{sys.executable} classic.py --data_dir {write_data(f'{hdfs_dir}/data')} --ckp_dir {hdfs_dir}/model"
     script += " --last_step 400"
@@ -121,6 +123,7 @@ def test_a_spec_with_no_master_script_trains_and_ends(user, hadoop, hdfs_dir):
     assert saved(f"{hdfs_dir}/model")["slope"] == pytest.approx([3] * 4, abs=0.2)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_terminal_and_ctrl_c_leaves_nothing(user, hadoop, hdfs_dir):
     flags = ["--data_dir", write_data(f"{hdfs_dir}/data"), "--ckp_dir", f"{hdfs_dir}/model", "--epochs=5"]
     hold = held(user.folder)

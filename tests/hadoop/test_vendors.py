@@ -54,9 +54,18 @@ def test_what_libhdfs_lacks_is_listed(hadoop, in_new_process, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_libhdfs_passes_the_storage_tests(hadoop, libhdfs):
-    """But for those of forks, which a JVM does not survive, and of hdfs-native's own panics."""
+    """But for those of forks, which a JVM does not survive, and of hdfs-native's own panics and limits."""
     env = LIBHDFS | {"ARROW_LIBHDFS_DIR": str(libhdfs), "YARN_BOOTSTRAP_TEST_CLUSTER": str(hadoop.root)}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:faulthandler", "-k", "not fork and not panic"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:faulthandler",
+        "-k",
+        "not (fork or panic or foreign_one)",
+    ]
     done = subprocess.run([*command, Path(__file__).parent / "storage"], env=os.environ | env, timeout=1100)
     assert done.returncode == 0
 

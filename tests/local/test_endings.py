@@ -67,11 +67,13 @@ def test_a_step_that_stands_still_fails_with_every_tasks_stack(user):
     assert error.count("in stuck_in_the_job") == 2
 
 
+@pytest.mark.slow
 def test_a_long_start_or_evaluation_is_no_stall(user):
     flags = ["--data_dir", write_data(user.folder / "data"), "--epochs=1", "--busy_secs=4"]
     user("run", COUNTING, "--stall-timeout=2.5", "--", *flags).succeeded()
 
 
+@pytest.mark.slow
 def test_a_task_that_never_gets_an_address_is_named(user):
     error = user("run", CLASSIC, "--startup-timeout=12", "--", "--trouble=stalls_early").failed(75)
     assert re.match(r"(ps|worker) \d on 127.0.0.1 has no address 12 s after it started", error)

@@ -56,6 +56,7 @@ def assert_alike(ours, theirs):
         np.testing.assert_allclose(mine.numpy(), other.numpy(), rtol=1e-3, atol=2e-5, err_msg=mine.path)
 
 
+@pytest.mark.slow
 def test_one_worker_matches_fit_also_when_it_resumes(user, data_dir):
     flags = [data_dir, "--by_batch", "--seed=3", "--batch_size=16", "--ckp_dir=model", "--export_dir=export"]
     user("run", TOWERS, "--workers=1", "--", *flags, "--train_steps=6").succeeded()

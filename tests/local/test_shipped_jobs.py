@@ -52,6 +52,7 @@ def test_from_the_four_variables(user, tmp_path):
     assert "loss" in scalars(tmp_path / "logs")
 
 
+@pytest.mark.slow
 def test_every_worker_trains_the_global_network_and_has_its_own_summaries(user, tmp_path):
     flags = ["--ckp_dir", "model", "--epochs", "15", "--report_steps", "50"]
     status = user("run", "replica", "--", *flags).succeeded()
@@ -94,6 +95,7 @@ def test_it_learns_the_order_of_timesteps_from_csv_rows(user, tmp_path):
     assert status["examples"] == 5000
 
 
+@pytest.mark.slow
 def test_tfrecords_whose_label_is_not_last_are_fed_until_the_last_step(user, tmp_path):
     for part, count in (("train", 300), ("test", 200)):
         pairs = enumerate(zip(*trends(count, count), strict=True))

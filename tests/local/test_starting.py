@@ -22,6 +22,7 @@ def free_addresses(count):
 
 
 @pytest.mark.own_import
+@pytest.mark.slow
 def test_ymnist_learns_the_sample_with_its_defaults_and_resumes(user):
     result = user.start(*COMMAND, "run", "ymnist").result()
 
@@ -93,6 +94,7 @@ def test_one_process_needs_no_server(user):
 
 
 @pytest.mark.own_import
+@pytest.mark.slow
 def test_runs_side_by_side_ignore_a_proxy_and_a_port_grabber(user):
     over, grabbed = threading.Event(), []
 

@@ -21,6 +21,7 @@ def test_it_survives_lost_workers(user):
     assert model["weight/Momentum"] == pytest.approx(model["global_step"], abs=2)
 
 
+@pytest.mark.slow
 def test_a_backup_is_not_waited_for_and_its_batches_are_counted(user):
     flags = ["--data_dir", write_data(user.folder / "data"), "--train_steps=150", "--step_secs=0.01,0.01,0.3"]
     status = user(

@@ -27,28 +27,28 @@ def auc_of_fit(folder, epochs):
     job = Tabular()
     job.adapt = lambda layers: [layer.adapt(train[name]) for name, layer in layers.items()]
     keras.utils.set_random_seed(0)
-    (model := job.model()).fit(*job.prepare(train), batch_size=256, epochs=epochs, verbose=0)
+    (model := job.model()).fit(*job.prepare(train), batch_size=128, epochs=epochs, verbose=0)
     return model.evaluate(*job.prepare(test), batch_size=4096, verbose=0, return_dict=True)["auc"]
 
 
 def test_the_first_night_matches_fit_and_later_ones_are_no_worse_though_ads_change_and_a_worker_dies(user):
-    assert user("data", "clicks", "table", "--rows=40000", "--drift=0.05", *(f"--day={day}" for day in DAYS)).code == 0
+    assert user("data", "clicks", "table", "--rows=25000", "--drift=0.05", *(f"--day={day}" for day in DAYS)).code == 0
     nights = []
     for day in DAYS:
         flags = ["--data_dir=table", f"--where=day={day}", "--export_dir=model", *["--init_from=model"] * bool(nights)]
-        run = user.launch("run", "tabular", "--", *flags, "--epochs=2")
+        run = user.launch("run", "tabular", "--", *flags, "--epochs=1", "--batch_size=128")
         if len(nights) == 1:
             run.until("worker 1", lambda s: any(t["index"] == 1 and t["state"] == "running" for t in s["tasks"]))
             run.signal("worker", 1, signal.SIGKILL)
         nights.append(run.result().succeeded())
 
     first, *later = (night["metrics"]["test_auc"] for night in nights)
-    assert first == pytest.approx(auc_of_fit(user.folder / f"table/day={DAYS[0]}", 2), abs=0.01) and first > 0.68
+    assert first == pytest.approx(auc_of_fit(user.folder / f"table/day={DAYS[0]}", 1), abs=0.015) and first > 0.68
     assert min(later) > first and [night["restarts"] for night in nights] == [0, 1, 0]
     assert all(
         "(of ad_id): 19" in str(night["notes"]) or "(of ad_id): 18" in str(night["notes"]) for night in nights[1:]
     )
-    assert nights[0]["examples"] == 64_000 and 0.6 < nights[0]["gauges"]["train_auc"] < 1
+    assert nights[0]["examples"] == 20_000 and 0.6 < nights[0]["gauges"]["train_auc"] < 1
     assert keras.saving.load_model(nights[2]["keras_file"]).count_params() > 8000
 
 

@@ -22,6 +22,7 @@ def snapshot(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_model_goes_from_two_ps_to_one_process_and_is_never_written_to(user):
     flags = ["--ckp_dir=first", "--export_dir=exports", "--require=steps>=3"]
     first = user("run", WARMING, "--workers=1", "--ps=2", "--", *flags).succeeded()

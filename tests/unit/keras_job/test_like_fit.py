@@ -56,7 +56,7 @@ def rows_of(path):
         return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
 
 
-@pytest.mark.parametrize("ends", [[30], [2, 5, 30]])
+@pytest.mark.parametrize("ends", [[3, 30], pytest.param([30], marks=pytest.mark.slow)])
 def test_callbacks_and_class_weights_do_what_they_do_in_fit_also_over_restarts(tmp_path, table, ends):
     def make(log):
         return [
