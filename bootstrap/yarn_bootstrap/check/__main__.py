@@ -1,17 +1,18 @@
 """python -m yarn_bootstrap.check FINDINGS JOB [ARGS]: runs the job here, and writes what it found as JSON."""
 
+import os
 import sys
 from pathlib import Path
 
 from yarn_bootstrap import scratch
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.protocol.messages import Fault
-from yarn_bootstrap.task import check_mode, failure, tf_logging
-from yarn_bootstrap.task.main import run_job
+from yarn_bootstrap.task import check_mode, failure
+from yarn_bootstrap.task.main import import_tensorflow, run_job, shut_down
 
 
 def main(findings: str, job: str, *args: str) -> None:
-    tf_logging.hush()
+    import_tensorflow()
     with scratch.folder(Path(findings).parent) as folder:
         check_mode.current = check = check_mode.Check(str(folder), Path(findings))
         try:
@@ -25,3 +26,5 @@ def main(findings: str, job: str, *args: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    shut_down()
+    os._exit(0)  # taking TensorFlow's objects apart would take a second

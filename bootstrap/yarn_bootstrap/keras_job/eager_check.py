@@ -23,7 +23,7 @@ def take_step(model: keras.Model, prepare: step.Prepare, data: Dataset, written:
         name: tf.constant(values, specs[name].dtype) for name, values in data._first_rows(FLAGS.batch_size).items()
     }
     try:
-        model.train_step(step.data_for(model, prepare(batch)))
+        step.train(model, prepare(batch))
     except tf.errors.UnimplementedError:
         sys.breakpointhook = _pass_over
         Survey(lambda batch: step.dry_step(model, prepare(batch)), specs).refuse_casts_of_text(written)

@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.eager.context import eager_mode
 from tensorflow.python.trackable.resource import ResourceTracker, resource_tracker_scope
 
-from yarn_bootstrap.keras_job import unsupported
+from yarn_bootstrap.keras_job import tracing, unsupported
 from yarn_bootstrap.training.update.rule import Unsaved
 
 SEED_STRIDE = 1_000_003  # between the workers' seeds; far enough that no layer gets another layer's
@@ -91,7 +91,7 @@ class GraphBridge:
         given = _tensors(argument)
         with eagerly(), resource_tracker_scope(tracker := ResourceTracker()):
             specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in given]
-            traced = tf.function(lambda *flat: function(_packed(argument, flat))).get_concrete_function(*specs)
+            traced = tracing.function(lambda *flat: function(_packed(argument, flat))).get_concrete_function(*specs)
             captured = traced.captured_inputs
         self._traces.append((traced, tracker))
         inputs = [*given, *(self._stand_in(tensor, traced) for tensor in captured)]

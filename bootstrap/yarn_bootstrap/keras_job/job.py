@@ -14,7 +14,7 @@ from keras.src.trainers.data_adapters.tf_dataset_adapter import make_class_weigh
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job import YarnBootstrap
 from yarn_bootstrap.job_flags import FLAGS, settings, training_flags
-from yarn_bootstrap.keras_job import adapt, agreement, callbacks, eager_check, result, step, unsupported
+from yarn_bootstrap.keras_job import adapt, agreement, callbacks, eager_check, result, step, tracing, unsupported
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
 from yarn_bootstrap.keras_job.learned import Learned
 from yarn_bootstrap.keras_job.survey import Survey
@@ -130,7 +130,6 @@ class KerasJob(YarnBootstrap):
             raise JobError(f"call `{asker}` from `model`")
         return self._all_training_data
 
-    @tf.autograph.experimental.do_not_convert
     def _whole(self, batch: step.Batch) -> dict[str, tf.Tensor]:
         """Nothing depends on a column that is not read, but the job's code may still name it."""
         rows = tf.shape(next(iter(batch.values())))[0]
@@ -141,7 +140,7 @@ class KerasJob(YarnBootstrap):
         return {name: (blanks | dict(batch))[name] for name in {**self._column_specs, **batch}}
 
     def _prepared(self, batch: step.Batch) -> tuple[Any, Any, Any]:
-        data = self.prepare(self._whole(batch))
+        data = tracing.converted(self.prepare)(self._whole(batch))
         if not isinstance(data, tuple) or len(data) not in (2, 3):
             raise JobError("`prepare` must return a tuple: (inputs, labels) or (inputs, labels, sample weights)")
         return keras.utils.unpack_x_y_sample_weight(data)
@@ -165,8 +164,8 @@ class KerasJob(YarnBootstrap):
             step.dry_step(model, prepared)
             results = [step.call(model, prepared[0], False)] if step.has_own(model, "call") else []
             if step.has_own(model, "test_step"):
-                results.append(model.test_step(step.data_for(model, self._prepared(batch))))
-            return results + [function(dict(batch)) for function in signatures.values()]
+                results.append(step.test(model, self._prepared(batch)))
+            return results + [tracing.converted(function)(dict(batch)) for function in signatures.values()]
 
         survey = Survey(everything, self._column_specs)
         survey.refuse_casts_of_text(self.prepare)
@@ -174,7 +173,7 @@ class KerasJob(YarnBootstrap):
 
     def _export(self, bridge: GraphBridge, batch: step.Batch, signatures: Mapping[str, Signature]) -> Export:
         def traced(function: Signature) -> Any:
-            return bridge.call(lambda batch: function(self._whole(batch)), batch, effects=False)
+            return bridge.call(lambda batch: tracing.converted(function)(self._whole(batch)), batch, effects=False)
 
         outputs = {name: result.named(traced(function)) for name, function in signatures.items()}
         if DEFAULT_SIGNATURE not in outputs and step.has_own(bridge.model, "call"):

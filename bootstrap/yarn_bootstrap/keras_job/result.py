@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 from yarn_bootstrap import scratch, storage
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.job_flags import FLAGS
-from yarn_bootstrap.keras_job import learned_store, step, train_logs
+from yarn_bootstrap.keras_job import learned_store, step, tracing, train_logs
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
 from yarn_bootstrap.keras_job.learned import Learned
 from yarn_bootstrap.task.context import TaskContext
@@ -23,7 +23,7 @@ class Result(Evaluation):
 
     def __init__(self, bridge: GraphBridge, test: Dataset | None, prepare: step.Prepare, batch: step.Batch) -> None:
         self._bridge, self._data, self._features, model = bridge, test, step.specs_of(batch), bridge.model
-        self._test_step = tf.function(lambda batch: model.test_step(step.data_for(model, prepare(batch))))
+        self._test_step = tracing.function(lambda batch: step.test(model, prepare(batch)))
         self._traces: dict[int, Callable[..., Any]] = {}
         self._step = 0
 

@@ -10,7 +10,7 @@ import keras
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.errors import JobError
-from yarn_bootstrap.keras_job import unsupported
+from yarn_bootstrap.keras_job import tracing, unsupported
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge
 from yarn_bootstrap.keras_job.train_logs import TrainLogs
 from yarn_bootstrap.task.context import TaskContext
@@ -28,18 +28,30 @@ def has_own(model: keras.Model, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
 
 
-def data_for(model: keras.Model, prepared: tuple[Any, Any, Any]) -> Any:
+def _data_for(model: keras.Model, prepared: tuple[Any, Any, Any]) -> Any:
     """A `train_step` of the model's own gets what `fit` would give it, with no None for what is absent."""
     return keras.utils.pack_x_y_sample_weight(*prepared) if has_own(model, "train_step") else prepared
+
+
+def train(model: keras.Model, prepared: tuple[Any, Any, Any]) -> Any:
+    return _method(model, "train_step")(_data_for(model, prepared))
+
+
+def test(model: keras.Model, prepared: tuple[Any, Any, Any]) -> Any:
+    return _method(model, "test_step")(_data_for(model, prepared))
+
+
+def _method(model: keras.Model, name: str) -> Any:
+    return tracing.converted(getattr(model, name)) if has_own(model, name) else getattr(model, name)
 
 
 def build(model: keras.Model, prepare: Prepare, specs: Mapping[str, tf.TensorSpec]) -> None:
     """Make the weights and the optimizer's state, as the first step of `fit` would. Call it eagerly."""
     if not all(layer.built for layer in model._flatten_layers()):
         if has_own(model, "call"):
-            tf.function(lambda batch: call(model, prepare(batch)[0], True)).get_concrete_function(dict(specs))
+            tracing.function(lambda batch: call(model, prepare(batch)[0], True)).get_concrete_function(dict(specs))
         if has_own(model, "train_step") or not has_own(model, "call"):
-            tf.function(lambda batch: dry_step(model, prepare(batch))).get_concrete_function(dict(specs))
+            tracing.function(lambda batch: dry_step(model, prepare(batch))).get_concrete_function(dict(specs))
     unsupported.check_built(model)
     if not model.optimizer.built:
         model.optimizer.build(model.trainable_weights)
@@ -48,7 +60,7 @@ def build(model: keras.Model, prepare: Prepare, specs: Mapping[str, tf.TensorSpe
 def dry_step(model: keras.Model, prepared: tuple[Any, Any, Any]) -> None:
     """For a trace that never runs. It uses the inputs only where the model does, and not to count the rows."""
     with _Gradients(model), mock.patch.object(model._loss_tracker, "update_state", _ignore):
-        model.train_step(data_for(model, prepared))
+        train(model, prepared)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -72,6 +84,8 @@ class _Gradients(contextlib.ExitStack):
             self.enter_context(
                 mock.patch.object(optimizer, "scale_loss", lambda loss: loss * tf.cast(scale, loss.dtype))
             )
+        if has_own(model, "compute_loss"):
+            self.enter_context(mock.patch.object(model, "compute_loss", _method(model, "compute_loss")))
         self.enter_context(mock.patch.object(optimizer, "apply", self._keep))
         self.enter_context(mock.patch.object(keras.optimizers.Optimizer, "apply", self._refuse_other))
 
@@ -98,7 +112,6 @@ class _Gradients(contextlib.ExitStack):
             return tf.IndexedSlices(self._unscaled(gradient.values), gradient.indices, gradient.dense_shape)
         return gradient / tf.cast(self._scale, gradient.dtype)
 
-    @tf.autograph.experimental.do_not_convert
     def checked(self) -> list[tuple[Any, Any]]:
         """What followed the optimizer would see the weights from before the step."""
         if self.pairs is None:
@@ -121,9 +134,9 @@ def training_step(
     logs = TrainLogs(model)
 
     def differentiate(batch: Batch) -> tuple[Any, list[Any], tf.Tensor]:
-        data = data_for(model, prepare(batch))
+        prepared = prepare(batch)
         with _Gradients(model) as gradients:
-            results = model.train_step(data) or {}
+            results = train(model, prepared) or {}
         pairs = gradients.checked()
         trained[:] = [weight for _, weight in pairs]
         loss = tf.convert_to_tensor(results["loss"]) if "loss" in results else None

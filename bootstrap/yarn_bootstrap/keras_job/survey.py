@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf
 from keras.src.layers.preprocessing.index_lookup import IndexLookup
 
 from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.keras_job import tracing
 from yarn_bootstrap.keras_job.graph_bridge import static_tables
 from yarn_bootstrap.task import hints
 from yarn_bootstrap.training.graph import reach
@@ -43,7 +44,7 @@ class Survey:
             return tensors_of(function(dict(self._batch)))
 
         with self._recording():
-            concrete = tf.function(traced).get_concrete_function(*specs.values())
+            concrete = tracing.function(traced).get_concrete_function(*specs.values())
         self.graph, self.captured = concrete.graph, concrete.captured_inputs
         known = {id(each.handle) for each in concrete.variables} | {id(t._resource_handle) for t, _ in self.tables}
         if unknown := [id(each) for each in self.captured if each.dtype == tf.resource and id(each) not in known]:
@@ -52,7 +53,6 @@ class Survey:
         self.live = _behind(ends)
         self.columns = [name for name, tensor in self._batch.items() if tensor.op in self.live]
 
-    @tf.autograph.experimental.do_not_convert
     def _restart(self, batch: dict[str, tf.Tensor]) -> None:
         """A function that makes variables is traced twice."""
         self.graph, self._batch, self.calls, self.tables, self._targets = tf.get_default_graph(), batch, [], [], []

@@ -34,7 +34,6 @@ class TrainLogs:
         self._recent: Any = 0
         self._shown_at = 0.0
 
-    @tf.autograph.experimental.do_not_convert
     def sums_of(self, results: Mapping[str, Any], batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """Trace it at the end of a step. It leaves the metrics empty for the next."""
         tensors = {name: tf.convert_to_tensor(each) for name, each in results.items() if not tf.nest.is_nested(each)}

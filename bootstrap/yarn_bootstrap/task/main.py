@@ -33,6 +33,16 @@ def _preload() -> None:
     request_ids.make_unique()
 
 
+def import_tensorflow() -> None:
+    gc.disable()  # the import makes little garbage, and many objects to look through
+    try:
+        _preload()
+    except Exception:  # noqa: BLE001 (each task meets it again, and reports it)
+        traceback.print_exc()
+    gc.freeze()  # or the collector would walk, and so copy, all of TensorFlow in every fork
+    gc.enable()
+
+
 def run_job(job: str, args: list[str]) -> None:
     import numpy
 
@@ -50,7 +60,7 @@ def run_job(job: str, args: list[str]) -> None:
             raise
 
 
-def _shut_down() -> None:
+def shut_down() -> None:
     """What the interpreter would do at its exit."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
@@ -82,12 +92,12 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
         if run_info.config.plain:
             with PortGuard(task) as guard:
                 run_job(job, plain.take_place(task, guard))
-                _shut_down()
+                shut_down()
                 plain.serve_on(task)
         run_job(job, run_info.config.job_args)
         if task.state.phase == Phase.STARTING:
             raise JobError(f"{job} ended without starting a job. End it like `MyJob().start()`, or use --plain.")
-        _shut_down()
+        shut_down()
     except BaseException as error:  # noqa: BLE001 (it is reported)
         if run_info.on_cluster:
             traceback.print_exc()
@@ -96,11 +106,5 @@ def _run_task(request: dict[str, Any], files: list[int]) -> NoReturn:
 
 
 if __name__ == "__main__":
-    gc.disable()  # the import makes little garbage, and many objects to look through
-    try:
-        _preload()
-    except Exception:  # noqa: BLE001 (each task meets it again, and reports it)
-        traceback.print_exc()
-    gc.freeze()  # or the collector would walk, and so copy, all of TensorFlow in every fork
-    gc.enable()
+    import_tensorflow()
     fork_server.serve(socket.socket(fileno=int(sys.argv[1])), _run_task)

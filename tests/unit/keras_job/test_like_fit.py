@@ -138,6 +138,8 @@ def test_signatures_take_only_their_own_columns_and_a_schedule_knows_the_steps(t
 
 def test_a_null_counts_only_in_a_column_that_is_used_and_has_no_default(tmp_path, table):
     def prepare(batch):
+        if tf.size(batch["x"]) == 0:  # which only AutoGraph can trace
+            tf.print("no rows")
         return (batch["x"] * tf.cast(tf.strings.length(batch["remark"]), tf.float32))[:, None], batch["y"][:, None]
 
     with pytest.raises(DataError, match=r"table/train(?s:.*)'remark' is missing"):
