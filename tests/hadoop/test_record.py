@@ -9,6 +9,7 @@ from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.protocol.status import blank
 from yarn_bootstrap.rundir import record
+from yarn_bootstrap.storage import files
 
 
 @pytest.fixture(params=["local", "hdfs"])
@@ -29,6 +30,19 @@ def test_of_runs_that_start_at_once_one_gets_the_directory(folder):
 
     with ThreadPoolExecutor(6) as pool:
         assert len(list(filter(None, pool.map(start, range(6))))) == 1
+
+
+def test_a_run_whose_temporary_record_the_winner_has_swept_is_told_that_it_lost(tmp_path, monkeypatch):
+    rename = files.rename
+
+    def overtaken(*args):
+        monkeypatch.setattr(files, "rename", rename)
+        record.RecordWriter(str(tmp_path), status("winner"))
+        raise FileNotFoundError
+
+    monkeypatch.setattr(files, "rename", overtaken)
+    with pytest.raises(UsageError, match="another run has just started"):
+        record.RecordWriter(str(tmp_path), status("loser"))
 
 
 def test_the_directory_is_free_once_its_run_is_over_or_its_supervisor_gone(folder):

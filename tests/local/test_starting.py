@@ -51,7 +51,8 @@ def test_workers_with_their_own_session_start_together_and_all_exit_whatever_the
     waits = dict(re.findall(r"\] worker (\d) of 3 waited (\S+)", result.err))
     assert waits.keys() == {"0", "1", "2"} and float(waits["2"]) < 25  # TensorFlow's own sleep is 30 s
     assert saved(user.folder / "model")["slope"] == pytest.approx([3] * 4, abs=0.1)
-    assert "deprecat" not in result.err and "WARNING" not in result.err
+    said = re.sub(".*It seems that global step.*", "", result.err)  # TensorFlow's, when a read overtakes the increment
+    assert "deprecat" not in said and "WARNING" not in said
 
 
 def test_tasks_started_by_hand_meet_by_flags_variables_or_tf_config(user):

@@ -13,7 +13,6 @@ from yarn_bootstrap.job_flags import FLAGS
 from yarn_bootstrap.rundir import checkpoints
 from yarn_bootstrap.task.context import TaskContext
 
-FOLDER = "_callbacks"
 _NOT_STATE = {"params", "min_delta"}  # Keras turns the sign of the second at its first use
 _UNFIT = object()
 
@@ -33,7 +32,9 @@ class Store:
         self._first, state = self._values(), states.get(self._key, {})
         vars(self._callback).update(copy.deepcopy(state.get("values", {})))
         for attribute, name in state.get("files", {}).items():
-            with np.load(io.BytesIO(storage.read_bytes(storage.join(FLAGS.ckp_dir, FOLDER, name)))) as arrays:
+            with np.load(
+                io.BytesIO(storage.read_bytes(storage.join(FLAGS.ckp_dir, checkpoints.CALLBACKS, name)))
+            ) as arrays:
                 self._files[attribute] = list(arrays.values()), name
             setattr(self._callback, attribute, self._files[attribute][0])
 
@@ -51,7 +52,10 @@ class Store:
 
     def _write(self, name: str, arrays: list[np.ndarray]) -> None:
         """And remove those that neither a checkpoint nor the run needs any longer."""
-        folder, steps = storage.join(FLAGS.ckp_dir, FOLDER), checkpoints.committed(checkpoints.sizes(FLAGS.ckp_dir))
+        folder, steps = (
+            storage.join(FLAGS.ckp_dir, checkpoints.CALLBACKS),
+            checkpoints.committed(checkpoints.sizes(FLAGS.ckp_dir)),
+        )
         markers = [storage.read_bytes(checkpoints.prefix_of(FLAGS.ckp_dir, step) + ".commit") for step in steps]
         needed = b"".join(markers) + json.dumps([name for _, name in self._files.values()]).encode()
         self._task.fencing.confirm()

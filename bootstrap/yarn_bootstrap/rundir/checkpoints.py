@@ -14,7 +14,8 @@ from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.storage import documents
 
 VERSION = 1
-BEST, RESULT = "best", "result"  # in a --ckp_dir: the best one, and one whose weights a callback has set
+# In a --ckp_dir: the best one, one whose weights a callback has set, and two kinds of state that they rest on.
+FOLDERS = BEST, RESULT, STATISTICS, CALLBACKS = "best", "result", "_statistics", "_callbacks"
 _NAME = re.compile(r"model\.ckpt-(\d+)(\.commit|\.damaged|\.meta|\.index|\.data-\d+-of-\d+|_temp)")
 _KEPT = {".commit", ".damaged", ".meta"}
 

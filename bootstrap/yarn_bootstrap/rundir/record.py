@@ -17,6 +17,7 @@ from yarn_bootstrap import storage
 from yarn_bootstrap.errors import BootstrapError, DataError, UsageError
 from yarn_bootstrap.protocol import rpc
 from yarn_bootstrap.protocol.status import LIVE_STATES, Status, blank
+from yarn_bootstrap.rundir import checkpoints
 from yarn_bootstrap.storage import documents, staging
 
 VERSION = 1
@@ -113,9 +114,11 @@ class RecordWriter:
             refuse_if_live(ckp_dir, newest)
             try:
                 self._write(status, overwrite=False)
-            except FileExistsError:
+            except (FileExistsError, FileNotFoundError):  # the second if the other has swept our temporary file
+                if not storage.stat(self.uri):
+                    raise
                 raise UsageError(f"another run has just started on {ckp_dir}. Give another --ckp_dir.") from None
-            for folder in (ckp_dir, storage.join(ckp_dir, "best"), storage.join(ckp_dir, FOLDER)):
+            for folder in (ckp_dir, *(storage.join(ckp_dir, name) for name in (FOLDER, *checkpoints.FOLDERS))):
                 staging.remove_temporary_files(folder, 0)  # the directory is ours, so their writers have ended
         elif storage.stat(self._files_uri):
             self.files = json.loads(storage.read_bytes(self._files_uri))

@@ -26,7 +26,6 @@ from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training import warm_start
 
 VERSION = 1
-FOLDER = "_statistics"
 PART_BYTES, FEWEST_PARTS, MOST_PARTS = 16 << 20, 8, 256
 REPORT_SECONDS = 0.25
 
@@ -46,7 +45,7 @@ class Measure:
 
 def file_name(data_name: str, measures: Mapping[str, Measure]) -> str:
     asked = [(key, m.column, m.wanted.quantiles, m.wanted.vocabulary, m.label) for key, m in measures.items()]
-    return f"{FOLDER}/{data_name}-{digest(asked)[:16]}.npz"
+    return f"{checkpoints.STATISTICS}/{data_name}-{digest(asked)[:16]}.npz"
 
 
 def read(uri: str) -> tuple[Statistics, str]:
