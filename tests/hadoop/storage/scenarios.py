@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ import tensorflow as tf
 from tensorflow.python.lib.io import tf_record
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.storage import plugin
+from yarn_bootstrap.storage import plugin, retry
 
 gfile, v1 = tf.io.gfile, tf.compat.v1
 kept = []  # objects that live until the interpreter ends
@@ -232,6 +233,8 @@ def write_blocks(root):
 
 
 def write_breaks(root):
+    with mock.patch.dict(os.environ, {retry.VARIABLE: "60"}):  # libhdfs needs seconds to start its JVM
+        gfile.exists(root)
     with pytest.raises(tf.errors.DeadlineExceededError, match=f"{root}/file"):
         write_blocks(root)
 

@@ -87,6 +87,8 @@ class Client:
         self.inner, settings = self, {**settings, **_QUICK, "fs.defaultFS": url}
         for service in [key.removeprefix(_NAMENODES) for key in settings if key.startswith(_NAMENODES)]:
             settings.setdefault(f"dfs.client.failover.proxy.provider.{service}", FAILOVER_PROVIDER)
+            # From Hadoop 3.4 on the order is random, so a new client might try the NameNode that was frozen again.
+            settings[f"dfs.client.failover.random.order.{service}"] = "false"
             if service not in (named := settings.get("dfs.nameservices", "")).replace(" ", "").split(","):
                 settings["dfs.nameservices"] = f"{service},{named}".rstrip(",")
         _libjvm()
