@@ -100,7 +100,7 @@ class Hosts:
             role,
             host,
         ]
-        subprocess.Popen(command, preexec_fn=die_with_parent)
+        subprocess.Popen(command)  # no preexec_fn: that would run gRPC's fork handlers, which may abort the child
         self._all[name] = Container(name, role, "running", host)
 
     def remove(self, name):
@@ -126,6 +126,7 @@ def supervise(hub, job, *args):
 
 
 def contain(name, role, host):
+    die_with_parent()
     zygote = Zygote(Path(name))
     main.serve(connect_store(SUPERVISOR, SECRET), name, role, host, SECRET, zygote.revive, Path(name))
 
