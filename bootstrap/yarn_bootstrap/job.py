@@ -15,6 +15,7 @@ from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.protocol.job_args import qualify_flag
 from yarn_bootstrap.protocol.messages import EVALUATOR, PS, WORKER, Phase
+from yarn_bootstrap.ps.server import Server as ExchangeServer
 from yarn_bootstrap.storage import plugin
 from yarn_bootstrap.task import check_mode, context, failure, request_ids, tf_patches
 from yarn_bootstrap.task import tf_server as servers
@@ -85,7 +86,8 @@ class YarnBootstrap:
         def apply(applied: list[Any]) -> tf.Operation:
             return optimizer.apply_gradients(zip(applied, variables, strict=True), step)
 
-        return update.train_op(context.current(), gradients, variables, apply)
+        is_stock = type(optimizer).__module__.rpartition(".")[0] == "tensorflow.python.training"
+        return update.train_op(context.current(), gradients, variables, apply, sums_duplicates=is_stock)
 
     def report(self, **metrics: float) -> None:
         """Add numbers to the run's result."""
@@ -114,6 +116,8 @@ class YarnBootstrap:
             server = servers.NoServer() if alone else servers.Server(cluster, task.role, task.index)
             self._server = server  # TensorFlow cannot stop a server, so this one must not be collected
             guard.guard_server()
+            if task.role == PS and isinstance(server, servers.Server):
+                ExchangeServer(task, server.own_target, guard.listen(), guard.admits).start()
             task.update(phase=Phase.RUNNING)
             try:
                 with _exit_as_return():

@@ -14,6 +14,7 @@ FLAGS = flags.FLAGS
 T = TypeVar("T")
 _ours: dict[str, Any] = {}
 VALIDATION_FLAGS = ("validation_data", "validation_where", "validation_fraction")
+EXCHANGE_FLAGS = ("overlap_steps", "gradient_bits")
 
 
 def _define(define: Callable[..., Any], name: str, default: Any, text: str, **checks: Any) -> None:
@@ -80,6 +81,11 @@ class Settings:
         "integer", None, "Gradients in a sync step; the rest drop.", lower_bound=1
     )
     local_steps = _Flag[int | None]("integer", None, "Steps between two pushes of --update local.", lower_bound=1)
+    transport = _Flag(
+        "enum", "exchange", "How a step's weights and gradients travel.", True, enum_values=["exchange", "tensorflow"]
+    )
+    overlap_steps = _Flag("bool", False, "Compute the next step during the call to the ps, on older weights.", True)
+    gradient_bits = _Flag("integer", 32, "With 16, gradients travel as bfloat16.", True)
     export_dir = _Flag[str | None]("string", None, "Where a new version of the SavedModel goes.")
     early_stop = _Flag[int | None]("integer", None, "Stop after so many evaluations with no new best.", lower_bound=1)
     best_metric = _Flag[str | None]("string", None, "NAME, min:NAME or max:NAME picks the best checkpoint.")
@@ -101,16 +107,20 @@ _TRAINING_FLAGS = {name: flag for name, flag in vars(Settings).items() if isinst
 def training_flags(*, batch_size: int = 32, learning_rate: float | None = None, train_steps: int | None = None) -> None:
     """Define the flags that the shipped jobs share, with these defaults. Sessions and inputs then follow them."""
     settings.are_defined = True
-    given = {"batch_size": batch_size, "learning_rate": learning_rate, "train_steps": train_steps}
+    defaults = {"batch_size": batch_size, "learning_rate": learning_rate, "train_steps": train_steps}
     for name, flag in _TRAINING_FLAGS.items():
-        _define(getattr(flags, f"DEFINE_{flag.kind}"), name, given.get(name, flag.default), flag.text, **flag.checks)
+        _define(getattr(flags, f"DEFINE_{flag.kind}"), name, defaults.get(name, flag.default), flag.text, **flag.checks)
+
+
+def given(*names: str) -> list[str]:
+    """Those of these training flags of ours that are set."""
+    return [n for n in names if getattr(settings, n) != _TRAINING_FLAGS[n].default and FLAGS[n].allow_override]
 
 
 def refuse(why: str, *names: str) -> None:
     """Raise UsageError if one of these training flags of ours is set, since this job would ignore it."""
-    for name in names:
-        if getattr(settings, name) != _TRAINING_FLAGS[name].default and FLAGS[name].allow_override:
-            raise UsageError(f"this job cannot honour --{name}: {why}")
+    for name in given(*names):
+        raise UsageError(f"this job cannot honour --{name}: {why}")
 
 
 def _with_underscores(arg: str) -> str:
@@ -141,6 +151,12 @@ def parse(unused_args: Sequence[str] | None) -> None:
         raise UsageError(str(error)) from None
     if settings.update != "local":
         refuse("that needs --update local", "local_steps")
+    if settings.transport != "exchange":
+        refuse("that needs --transport exchange", *EXCHANGE_FLAGS)
+    if settings.update == "sync":
+        refuse("under --update sync each step needs the weights of the one before", "overlap_steps")
+    if settings.gradient_bits not in (16, 32):
+        raise UsageError(f"--gradient_bits is 16 or 32, not {settings.gradient_bits}")
     if settings.init_from is None:
         refuse("that needs --init_from", "init_optimizer", "init_partial")
     _check_held_out()
@@ -160,8 +176,8 @@ def _check_held_out() -> None:
             "  Name the column, such as a user's id, whose rows must all be on one side."
         )
     for rivals in (VALIDATION_FLAGS, ("eval_data", "test_where")):
-        if len(given := [f"--{name}" for name in rivals if getattr(settings, name) is not None]) > 1:
-            raise UsageError(f"give only one of {' and '.join(given)}")
+        if len(both := [f"--{name}" for name in rivals if getattr(settings, name) is not None]) > 1:
+            raise UsageError(f"give only one of {' and '.join(both)}")
 
 
 def _not_yet_parsed(args: Sequence[str]) -> list[str]:

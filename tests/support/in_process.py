@@ -17,8 +17,8 @@ from yarn_bootstrap.task import context, failure
 
 
 class Task(context.TaskContext):
-    def __init__(self, run, index):
-        super().__init__(None, run.info, "", "worker", index, "localhost")
+    def __init__(self, run, index, role):
+        super().__init__(None, run.info, "", role, index, "localhost")
         self._methods = run.coordinator.methods("run")
         self.state.incarnation, self.state.ckp_dir = len(run.tasks) + 1, run.info.ckp_dir
 
@@ -34,9 +34,9 @@ class Run:
         self.info = RunInfo(f"run-{id(self)}", RunConfig("job", **config), str(ckp_dir), False, "")
         self.coordinator, self.tasks, self._live = Coordinator(), [], {}
 
-    def add(self, index):
-        self.tasks.append(task := Task(self, index))
-        self._live = self._live | {task.state.incarnation: "worker"}
+    def add(self, index, role="worker"):
+        self.tasks.append(task := Task(self, index, role))
+        self._live = self._live | {task.state.incarnation: role}
         self.coordinator.update(0, self._live)
         return task
 
@@ -54,13 +54,13 @@ def flags(**values):
         yield
 
 
-def _raise(task, error):
+def raise_error(task, error):
     raise error
 
 
 @contextlib.contextmanager
 def as_task(task, **values):
-    with flags(ckp_dir=task.run_info.ckp_dir, **values), mock.patch.object(failure, "halt", _raise):
+    with flags(ckp_dir=task.run_info.ckp_dir, **values), mock.patch.object(failure, "halt", raise_error):
         context.set_current(task)
         try:
             yield task

@@ -32,6 +32,14 @@ class Round(TypedDict, total=False):
     counted: bool
 
 
+class Members(TypedDict):
+    """Workers, by incarnation."""
+
+    present: list[int]
+    idle: list[int]
+    most: int  # that the run has had at once
+
+
 class Due(TypedDict):
     epochs: int  # of the first input, that are wholly trained on
     is_over: bool  # no other follows
@@ -63,6 +71,10 @@ class Barrier(Protocol):
     def set_idle(self) -> None:
         """The caller has run out of data, and is not to be waited for."""
 
+    def set_busy(self) -> None: ...
+    def members(self) -> Members:
+        """For the exchange, whose barrier is on a ps."""
+
 
 class Progress(Protocol):
     """Where training begins and ends."""
@@ -70,6 +82,8 @@ class Progress(Protocol):
     def begin(self, position: Position, afresh: bool, /) -> bool:
         """The chief has set the variables. Returns whether the data is all trained on already."""
 
+    def set_exchange_port(self, ps: int, port: int, /) -> None: ...
+    def exchange_port(self, ps: int, /) -> int | None: ...
     def has_begun(self) -> bool: ...
     def leave(self) -> None:
         """The caller trains no more, and gives its splits back."""

@@ -39,7 +39,8 @@ class TaskContext:
         self.closed = False
         self.columns: dict[str, str] = {}  # the types of all that it has opened, for its errors
         self.crash_file: int | None = None  # where the agent looks for the stack of a crash
-        self._ipc, self._secret = ipc_socket, secret
+        self.session_runs = 0  # on its server, any of which may have changed a variable
+        self._ipc, self.secret = ipc_socket, secret
         self._coordinator: rpc.Client | None = None
         self._lock = threading.Lock()
         self._confirmed_at = time.monotonic()
@@ -100,7 +101,7 @@ class TaskContext:
 
     def _call(self, method: str, *args: Any) -> Any:
         if self._coordinator is None:  # not before: a job may fork at its start, which a gRPC channel does not survive
-            self._coordinator = rpc.Client(self.run_info.coordinator, "the run's supervisor", self._secret)
+            self._coordinator = rpc.Client(self.run_info.coordinator, "the run's supervisor", self.secret)
         asked_at = time.monotonic()
         seconds = 3 * self.run_info.config.heartbeat_timeout
         answer = self._coordinator.call(method, self.state.incarnation, *args, seconds=seconds, wait_for_ready=True)

@@ -37,6 +37,7 @@ class PortGuard:
         self.port: int = self._socket.getsockname()[1] if self._socket else port or 0
         self._always = addresses.allowed() if has_server else None
         self._is_listening = False
+        self._listeners: list[socket.socket] = []  # on other ports
         self._networks: list[Network] = self._always or []
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._follower = threading.Thread(target=self._follow_hosts, name="port guard", daemon=True)
@@ -68,6 +69,19 @@ class PortGuard:
                 raise ClusterError(f"cannot listen on port {self.port}: {error.strerror}") from error
             self._filter_socket(listen=True)
 
+    def listen(self) -> socket.socket:
+        """On one more port, behind the same filter. Where the kernel allows none, `admits` alone guards it."""
+        listener = _bound()
+        with self._lock, _explained(len(self._networks)):
+            if self._always:
+                packet_filter.drop_others(listener, self._networks)
+                self._listeners.append(listener)
+        listener.listen(socket.SOMAXCONN)
+        return listener
+
+    def admits(self, address: str) -> bool:
+        return not self._always or addresses.is_within(address, self._networks)
+
     def _introduce(self, own: set[str], peers: Sequence[str]) -> None:
         hosts = [self._task.host, *(peer.rpartition(":")[0] for peer in peers)]
         self._task.shared.add_addresses(self._task.host, sorted(own | addresses.sources_towards(hosts)))
@@ -76,6 +90,9 @@ class PortGuard:
         self._networks = (self._always or []) + [ipaddress.ip_network(each) for each in self._task.shared.addresses()]
         self._filter_socket()
         self.guard_server()
+        with self._lock, _explained(len(self._networks)):
+            for listener in self._listeners:
+                packet_filter.drop_others(listener, self._networks)
 
     def _filter_socket(self, listen: bool = False) -> None:
         if self._socket:
@@ -139,7 +156,7 @@ def _some_of(cluster: Mapping[str, Sequence[str]]) -> list[str]:
     return [address for tasks in cluster.values() for address in tasks[:ROUTES_TRIED] if address]
 
 
-def _reserve(port: int = 0) -> socket.socket:
+def _bound(port: int = 0) -> socket.socket:
     """That port or a free one, on the kind of socket that gRPC will choose: one for IPv4 and IPv6 if ::1 is there."""
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
@@ -149,6 +166,12 @@ def _reserve(port: int = 0) -> socket.socket:
         listener = socket.socket(socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))  # connections to it may be closing still
     listener.bind(("", port))
+    return listener
+
+
+def _reserve(port: int = 0) -> socket.socket:
+    """For TensorFlow's server to share."""
+    listener = _bound(port)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # only now, or another run's port could come up
     os.environ["TF_GRPC_REUSE_PORT"] = "true"
     return listener

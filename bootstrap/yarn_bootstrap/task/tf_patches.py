@@ -100,6 +100,8 @@ class _Watch:
             if self._task.run_info.config.plain and not isinstance(error, ClusterError):
                 raise  # its peers start their servers when they please, and it may know how to wait for them
             failure.halt(self._task, error)
+        finally:
+            self._task.session_runs += 1
         self.open.add(session)
         return result
 

@@ -34,6 +34,11 @@ class Server(tf.train.Server):
     def target(self) -> str:
         return f"grpc://{self._address}"
 
+    @property
+    def own_target(self) -> str:
+        """For a session in this process. It has the same variables, and does without the network."""
+        return tf.compat.as_str(super().target)
+
 
 def _share_cores(cluster: Mapping[str, Sequence[str]], address: str) -> None:
     """TensorFlow would give each task all of the host's cores. In a container, its own have been set already."""

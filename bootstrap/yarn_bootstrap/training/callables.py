@@ -11,6 +11,7 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from yarn_bootstrap.training.graph import leaves
 
 LIMIT = 16  # of prepared calls; a job that needs more gains little by them
+PLAIN = (tf.Tensor, tf.Operation, Variable, str)
 
 
 class Calls:
@@ -32,11 +33,10 @@ class Calls:
         call = self._prepared.get(key)
         if not call or (options and options.ByteSize()) or (arrays := call.arrays(feeds.values())) is None:
             return self._run(fetches, feeds, options, metadata)
-        return _pack(fetches, call(arrays))
+        return pack(fetches, call(arrays))
 
     def _prepare(self, fetches: list[Any], feeds: list[Any]) -> "_Call | None":
-        plain = (tf.Tensor, tf.Operation, Variable, str)
-        if not all(isinstance(each, plain) for each in (*fetches, *feeds)):
+        if not all(isinstance(each, PLAIN) for each in (*fetches, *feeds)):
             return None
         graph = self._session.graph
         fetches, feeds = ([graph.as_graph_element(each) for each in some] for some in (fetches, feeds))
@@ -72,9 +72,9 @@ class _Call:
         return (None if place is None else values[place] for place in self._places)
 
 
-def _pack(fetches: Any, values: Iterator[Any]) -> Any:
+def pack(fetches: Any, values: Iterator[Any]) -> Any:
     if type(fetches) is dict:
-        return {key: _pack(each, values) for key, each in fetches.items()}
+        return {key: pack(each, values) for key, each in fetches.items()}
     if type(fetches) in (list, tuple):
-        return type(fetches)([_pack(each, values) for each in fetches])
+        return type(fetches)([pack(each, values) for each in fetches])
     return next(values)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.errors import JobError
-from yarn_bootstrap.job_flags import FLAGS, VALIDATION_FLAGS, refuse, settings
+from yarn_bootstrap.job_flags import EXCHANGE_FLAGS, FLAGS, VALIDATION_FLAGS, refuse, settings
 from yarn_bootstrap.protocol.messages import EVALUATOR, Phase
 from yarn_bootstrap.task import check_mode, tf_patches
 from yarn_bootstrap.task.context import TaskContext
@@ -17,14 +17,14 @@ from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
 from yarn_bootstrap.training.input import stream
 from yarn_bootstrap.training.step_hook import SUPERVISED, StepHook
-from yarn_bootstrap.training.update import graph_rule
+from yarn_bootstrap.training.update import graph_rule, transport
 from yarn_bootstrap.training.update.rule import UpdateRule
 from yarn_bootstrap.waiting import wait_for
 
 SUMMARY_SECONDS = 10
+FLAGS_OF_MINIMIZE = ("update", "replicas_to_aggregate", "transport", *EXCHANGE_FLAGS)
 FLAGS_OF_SESSION = (
-    "update",
-    "replicas_to_aggregate",
+    *FLAGS_OF_MINIMIZE,
     "export_dir",
     "early_stop",
     "best_metric",
@@ -72,7 +72,7 @@ def training_session(
         raise JobError("a job can open `self.session` only once")
     tf_patches.require_ps(task)
     if not (rule := graph_rule()):
-        refuse("it does not make its training op with `self.minimize`", "update", "replicas_to_aggregate")
+        refuse("it does not make its training op with `self.minimize`", *FLAGS_OF_MINIMIZE)
     refuse_unused_selection(task)
     if not export:
         refuse("it gives `self.session` no export", "export_dir")
@@ -87,7 +87,7 @@ def training_session(
     last_step = check_mode.STEPS if check_mode.current else last_step
     steps = StepHook(
         task,
-        rule or UpdateRule(task),
+        transport.choose(task, rule, step, config) if rule else UpdateRule(task),
         stream.inputs_of(task),
         step,
         loss,

@@ -41,7 +41,7 @@ class StepHook(tf.train.SessionRunHook):
         self._fetches = {"step": step} | ({} if loss is None else {"loss": loss})
         self._train_metrics = TrainMetrics(task.state, metrics)
         self._rule, self.inputs = rule, inputs
-        self._timing = Timing(task.state, uses_ps=task.has_ps and rule.calls_ps)
+        self._timing = Timing(task.state, uses_ps=task.has_ps and rule.calls_ps, traces=not rule.is_timed)
         self.told = self._trains = self._is_stopped = False
         self._pauses_by_epoch, self._mark = pauses_by_epoch, 0
         self._known: dict[int, tuple[Any, bool]] = {}
@@ -80,8 +80,8 @@ class StepHook(tf.train.SessionRunHook):
         def run(fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
             if self._trains and isinstance(fetches, dict) and self in fetches:
                 return self._rule.run_step(fetches, feed_dict, options, run_metadata)
-            self._rule.before_other_run(fetches, feed_dict)
-            return plain(fetches, feed_dict, options, run_metadata)
+            with self._rule.other_run(fetches, feed_dict):
+                return plain(fetches, feed_dict, options, run_metadata)
 
         session.run = run
 

@@ -20,23 +20,24 @@ _TRANSFERS = re.compile(r"RecvTensor| = _(Host)?(Recv|Send)\(")
 class Timing:
     """The inputs and the update rules add their own waits to `state`. What is left of a step is computing, or the ps.
 
-    Those two can be told apart only by a trace, so a few steps are traced, and stand for the others.
+    On TensorFlow's transport only a trace tells those two apart, so a few steps are traced, and stand for the others.
     """
 
-    def __init__(self, state: TaskState, uses_ps: bool) -> None:
-        self._state, self._uses_ps = state, uses_ps
+    def __init__(self, state: TaskState, uses_ps: bool, traces: bool = True) -> None:
+        self._state, self._uses_ps, self._is_tracing = state, uses_ps and traces, traces
         level = tf.RunOptions.FULL_TRACE if uses_ps else tf.RunOptions.SOFTWARE_TRACE  # a server knows only the first
         self._trace = tf.RunOptions(trace_level=level)
         self._began_at: float | None = None
         self._steps = 0
         self._next_step, self._next_time = 1, 0.0
         self._traces: collections.deque[tuple[float, float]] = collections.deque(maxlen=9)
-        self._computing = self._input = 0.0  # seconds in a step; the second is for the job's own queues and iterators
+        self._ps = self._input = 0.0  # seconds in a step; the second is for the job's own queues and iterators
 
     def before_step(self) -> tf.RunOptions | None:
         """The options for this step's run."""
         self._step_began_at, self._waited = time.monotonic(), self._waits()
-        self._traced = self._steps > 0 and (self._steps >= self._next_step or self._step_began_at > self._next_time)
+        is_due = self._steps >= self._next_step or self._step_began_at > self._next_time
+        self._traced = self._is_tracing and self._steps > 0 and is_due
         return self._trace if self._traced else None
 
     def after_step(self, metadata: tf.RunMetadata) -> None:
@@ -50,11 +51,12 @@ class Timing:
         if self._traced:
             self._next_step, self._next_time = 2 * self._steps, now + TRACE_SECONDS
             computing, waiting = _read_trace(metadata.step_stats)
-            self._traces.append((computing, max(0, waiting - (self._waits() - self._waited))))
-            self._computing, self._input = (statistics.median(each) for each in zip(*self._traces, strict=True))
+            waiting = max(0, waiting - (self._waits() - self._waited))
+            self._traces.append((max(0, rest - computing - waiting), waiting))
+            self._ps, self._input = (statistics.median(each) for each in zip(*self._traces, strict=True))
         state.input_seconds += min(rest, self._input)
         if self._uses_ps:
-            state.ps_seconds += max(0, rest - self._input - self._computing)
+            state.ps_seconds += min(self._ps, max(0, rest - self._input))
         self.update()
 
     def update(self) -> None:

@@ -71,7 +71,8 @@ def test_a_jobs_own_queues_iterators_and_tables_work_in_the_workers_session(grap
     train = tf.train.GradientDescentOptimizer(1).minimize(loss, tf.train.get_or_create_global_step())
     session, (worker,) = start(target, weight, 1)
 
-    worker.before_other_run(iterator.initializer, None)
+    with worker.other_run(iterator.initializer, None):
+        session.run(iterator.initializer)
     with pytest.raises(tf.errors.OutOfRangeError):
         for _ in range(4):
             worker.run_step(train, None, None, None)

@@ -4,7 +4,7 @@ In each round the workers leave their gradients on the ps and arrive here. When 
 chosen to apply the weighted mean. Nothing is counted before it has arrived, so a worker may be lost at any point.
 """
 
-from yarn_bootstrap.protocol.coordinator import Round
+from yarn_bootstrap.protocol.coordinator import Members, Round
 from yarn_bootstrap.supervisor.coordinator.progress import Progress
 
 
@@ -20,6 +20,13 @@ class Barrier:
 
     def set_idle(self, caller: int) -> None:
         self._idle.add(caller)
+
+    def set_busy(self, caller: int) -> None:
+        self._idle.discard(caller)
+
+    def members(self, caller: int) -> Members:
+        present = self._progress.workers
+        return {"present": list(present), "idle": list(self._idle & present), "most": self._progress.most_workers}
 
     def wake_all(self) -> None:
         """There may be work for all again. One that finds none says so anew."""

@@ -15,6 +15,7 @@ class Progress:
         self._has_evaluator = False
         self._left: set[int] = set()
         self._newest = "", False
+        self._exchange_ports: dict[int, int] = {}
         self._begun = self._closed = self._evaluated = False
 
     def set_tasks(self, live: Mapping[int, str]) -> None:
@@ -27,6 +28,12 @@ class Progress:
         self._splits.restore({} if afresh else position)
         self._begun = True
         return self._splits.are_finished()
+
+    def set_exchange_port(self, caller: int, ps: int, port: int) -> None:
+        self._exchange_ports[ps] = port
+
+    def exchange_port(self, caller: int, ps: int) -> int | None:
+        return self._exchange_ports.get(ps)
 
     def has_begun(self, caller: int) -> bool:
         return self._begun

@@ -24,6 +24,7 @@ class Queued(NamedTuple):
 
     tensors: dict[str, tf.Tensor]
     take: Callable[[], Columns | None]
+    peek: Callable[[], Columns | None]  # what `take` will return next, if that is at hand
 
 
 def numpy_batches(stream: BatchStream, features: Mapping[str, Feature]) -> Iterator[Columns]:
@@ -46,6 +47,12 @@ def _next_batch(stream: BatchStream, features: Mapping[str, Feature]) -> Columns
             return None
         stream.use()
     return pad(columns, features)
+
+
+def _peek(stream: BatchStream, features: Mapping[str, Feature]) -> Columns | None:
+    with stream.lock:
+        columns = stream.peek()
+    return columns and pad(columns, features)
 
 
 def _dtype(feature: Feature) -> tf.DType:
@@ -96,5 +103,5 @@ def shuffle_batch(stream: BatchStream, features: Mapping[str, Feature], seed: in
         batch |= zip(fixed, tensors, strict=True)
         with tf.control_dependencies(tf.get_collection_ref(tf.GraphKeys.QUEUE_RUNNERS).pop().enqueue_ops):
             batch = {name: tf.identity(batch[name]) for name in outputs}
-    tf.add_to_collection(Queued, Queued(batch, lambda: _next_batch(stream, features)))
+    tf.add_to_collection(Queued, Queued(batch, lambda: _next_batch(stream, features), lambda: _peek(stream, features)))
     return dict(batch)

@@ -52,6 +52,7 @@ class BatchStream:
         self._reader = ThreadPoolExecutor(1, "reader")
         self._coming: Future[ShuffleBuffer | None] | None = None
         self._handed: collections.deque[int] = collections.deque()  # sizes of the batches that are not yet committed
+        self._peeked: Columns | None = None
         self._held = 0  # rows that are committed, and not yet released
         self._progress: dict[int, SplitProgress | None] = {}
         self._acknowledged_at = 0.0
@@ -65,7 +66,14 @@ class BatchStream:
         A batch is short only when nothing more is to be had for now.
         """
         self._fill()
-        return None if self._is_over() or not self._unhanded() else self._hand_out()
+        peeked, self._peeked = self._peeked, None
+        return None if self._is_over() or not (peeked or self._unhanded()) else peeked or self._hand_out()
+
+    def peek(self) -> Columns | None:
+        """The batch that `take` will return, if it is whole without any wait."""
+        if not self._peeked and not self._is_over() and self._unhanded() >= self.batch_size:
+            self._peeked = self._hand_out()
+        return self._peeked
 
     def await_batch(self) -> bool:
         """Before a step, so that it reads no weight until its batch is there. Returns whether it waited for others."""
@@ -78,7 +86,7 @@ class BatchStream:
         return self._task.state.peer_seconds > waited
 
     def _fill(self) -> None:
-        while not self._is_over() and self._unhanded() < self.batch_size:
+        while not (self._is_over() or self._peeked) and self._unhanded() < self.batch_size:
             began = time.monotonic()
             buffer, self._coming = (self._coming.result() if self._coming else self._read_buffer()), None
             self._task.state.input_seconds += time.monotonic() - began

@@ -7,9 +7,10 @@ import tensorflow.compat.v1 as tf
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training.exchange.recording import Apply, Gradient
 from yarn_bootstrap.training.update.asynchronous import Asynchronous
 from yarn_bootstrap.training.update.local import LocalSteps
-from yarn_bootstrap.training.update.rule import Apply, Gradient, UpdateRule
+from yarn_bootstrap.training.update.rule import UpdateRule
 from yarn_bootstrap.training.update.synchronous import Synchronous
 
 _RULES = {"async": Asynchronous, "sync": Synchronous, "local": LocalSteps}
@@ -21,9 +22,16 @@ def graph_rule() -> UpdateRule | None:
 
 
 def train_op(
-    task: TaskContext, gradients: Sequence[Gradient], variables: Sequence[tf.Variable], apply: Apply
+    task: TaskContext,
+    gradients: Sequence[Gradient],
+    variables: Sequence[tf.Variable],
+    apply: Apply,
+    sums_duplicates: bool = False,
 ) -> tf.Operation:
-    """The op for a job to run in each step. The gradients are of a mean over the batch."""
+    """The op for a job to run in each step. The gradients are of a mean over the batch.
+
+    With `sums_duplicates`, `apply` gives the same result if a sparse gradient's rows of one id come as their sum.
+    """
     if settings.update != "sync" and settings.replicas_to_aggregate:
         raise UsageError("--replicas_to_aggregate needs --update sync")
     if (rule := graph_rule()) is None:
@@ -32,4 +40,5 @@ def train_op(
         raise JobError(f"--update {settings.update} takes one training op, and this job has made a second")
     if settings.update == "local" and not task.has_ps:
         task.note("--update local changes nothing in a run with no ps")
+    rule.update.sums_duplicates = sums_duplicates
     return rule.train_op(gradients, variables, apply)

@@ -3,10 +3,10 @@
 The job's graph stays as it is. Its training runs are turned to a session within the worker, on a copy of that graph.
 """
 
+import contextlib
 import math
-import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,13 @@ from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.protocol.messages import PS, WORKER
 from yarn_bootstrap.training.callables import LIMIT, Calls
+from yarn_bootstrap.training.exchange.nodes import unplaced
+from yarn_bootstrap.training.exchange.recording import Apply, Gradient
+from yarn_bootstrap.training.exchange.worker_session import as_array, open_session
 from yarn_bootstrap.training.graph import leaves, ops_behind
 from yarn_bootstrap.training.input import adapters
 from yarn_bootstrap.training.input.stream import Inputs
-from yarn_bootstrap.training.update.rule import Apply, Gradient, Unsaved, UpdateRule
+from yarn_bootstrap.training.update.rule import Unsaved, UpdateRule
 
 # The steps that pushes keep back grow with the square of the workers, so the default is BUDGET over that square.
 STEP_BUDGET, LEAST_STEPS, MOST_STEPS = 256, 4, 64
@@ -53,12 +56,8 @@ class LocalSteps(UpdateRule):
         self._remote, self._coord, self._inputs = session, coord, inputs
         self._queues: list[adapters.Queued] = session.graph.get_collection(adapters.Queued)
         self._runners = session.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
-        config = tf.ConfigProto(allow_soft_placement=True)
-        config.experimental.disable_thread_spinning = True
-        if os.environ.get("TF_NUM_INTRAOP_THREADS") == "1":
-            config.inter_op_parallelism_threads = -1  # on the calling thread
         fed = {tensor.op.name for queue in self._queues for tensor in queue.tensors.values()}
-        self._session = tf.Session(graph=_Copy(session.graph, fed), config=config)
+        self._session = open_session(_Copy(session.graph, fed))
         self._calls = Calls(self._session, self._session.run)
         self._session.run(self._tables)
         self._exchange()
@@ -111,11 +110,13 @@ class LocalSteps(UpdateRule):
                 runner.create_threads(self._session, self._coord, daemon=True, start=True)
                 self._start_runners(behind)
 
-    def before_other_run(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> None:
+    @contextlib.contextmanager
+    def other_run(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> Iterator[None]:
         """A run that does not train goes to the ps. If it initialises an iterator, our copy of that needs it too."""
         ops = [op for each in leaves(fetches) if isinstance(each, tf.Operation) for op in (each, *each.control_inputs)]
         if starts := [op for op in ops if op.type == "MakeIterator"]:
             self._session.run(starts, feeds)
+        yield
 
     def flush(self) -> None:
         """Send the steps taken so far. Only then do their batches count as trained on."""
@@ -146,7 +147,7 @@ class LocalSteps(UpdateRule):
 
     def _load(self, variables: list["_Variable"], values: list[Any]) -> None:
         for variable, value in zip(variables, values, strict=True):
-            variable.pulled = _array(value)
+            variable.pulled = as_array(value)
         if variables:
             self._calls.run([v.load for v in variables], {v.given: v.pulled for v in variables})
 
@@ -183,7 +184,7 @@ class _Variable:
 
     def changes(self, value: Any, effective_workers: float) -> dict[tf.Tensor, np.ndarray]:
         """What to feed to `written`, now that our copy has this value. Nothing, if no step has ever changed it."""
-        value = _array(value)
+        value = as_array(value)
         self._changes = self._changes or not np.array_equal(value, self.pulled)
         if not self._changes:
             return {}
@@ -200,10 +201,6 @@ class _Variable:
         return {self.given: change}
 
 
-def _array(value: Any) -> np.ndarray:
-    return np.asarray(value, object if isinstance(value, bytes) else None)
-
-
 class _Copy(tf.Graph):
     """A graph's copy for one process, with placeholders for the ops named in `fed`. It takes the original's tensors."""
 
@@ -218,8 +215,7 @@ class _Copy(tf.Graph):
                 node.attr["dtype"].type = tensor.dtype.as_datatype_enum
                 node.attr["shape"].shape.CopyFrom(tensor.shape.as_proto())
         for node in [*definition.node, *(node for each in definition.library.function for node in each.node_def)]:
-            spec = tf.DeviceSpec.from_string(node.device)
-            node.device = "" if spec.job == PS else spec.replace(job=None, replica=None, task=None).to_string()
+            node.device = unplaced(node.device)
         with self.as_default():
             tf.import_graph_def(definition, name="")
 

@@ -1,7 +1,8 @@
 """What the managed session asks of each way to update the variables."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
@@ -9,10 +10,8 @@ from yarn_bootstrap.errors import ClusterError
 from yarn_bootstrap.task import failure
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.callables import Calls
+from yarn_bootstrap.training.exchange.recording import Apply, Gradient, Update
 from yarn_bootstrap.training.input.stream import Inputs
-
-Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
-Apply = Callable[[list[Gradient]], tf.Operation]  # makes the op that applies gradients, and adds 1 to the global step
 
 
 class Unsaved:
@@ -24,12 +23,14 @@ class UpdateRule:
 
     is_exclusive = False  # it takes only one training op
     calls_ps = True  # in each step
+    is_timed = False  # it adds each of its waits to the task's state, so no step need be traced
     knows_step = False  # `finish_step` returns the global step as it is after this one
     feeds: dict[tf.Tensor, Any] | None = None  # for each step
     push: tf.Operation | None = None  # if a step runs this, and no op that adds to the global step
 
     def __init__(self, task: TaskContext) -> None:
         self._task = task
+        self.update = Update()  # empty unless the exchange can take this rule's place
 
     def train_op(self, gradients: Sequence[Gradient], variables: Sequence[tf.Variable], apply: Apply) -> tf.Operation:
         return apply(list(gradients))
@@ -53,8 +54,9 @@ class UpdateRule:
     def finish_step(self, session: tf.Session, step: int) -> int:
         return step
 
-    def before_other_run(self, fetches: Any, feeds: Any) -> None:
-        """A run that does not train is about to go to the session."""
+    def other_run(self, fetches: Any, feeds: Any) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile a run that does not train goes to the session."""
+        return contextlib.nullcontext()
 
     def flush(self) -> None:
         """Make sure that the ps has every step so far."""

@@ -9,11 +9,12 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.protocol.coordinator import Round
-from yarn_bootstrap.training.update.rule import Apply, Gradient, UpdateRule
+from yarn_bootstrap.training.exchange.recording import Apply, Gradient
+from yarn_bootstrap.training.update.rule import UpdateRule
 
 
 class Synchronous(UpdateRule):
-    """Each worker leaves its gradients on the ps under its own key. One of them then applies the mean, on the ps.
+    """On TensorFlow's transport, each worker leaves its gradients on the ps, and one of them then applies the mean.
 
     SyncReplicasOptimizer cannot weigh unequal batches, and hangs when one worker has a batch more than another.
     """
@@ -26,7 +27,8 @@ class Synchronous(UpdateRule):
         for number, variable in enumerate(variables):
             by_device[variable.device].append(number)
         means: list[Any] = [None] * len(gradients)
-        pushes, discards = [], []
+        pushes, discards, update = [], [], self.update
+        outgoing = update.outgoing(gradients)
         # The job's control dependencies belong to the push alone. Run again with the rest, they would use up a batch.
         with tf.control_dependencies(None):
             self._key = tf.placeholder(tf.int64, [], name="update_sync_runs_only_under_self_session")
@@ -38,8 +40,9 @@ class Synchronous(UpdateRule):
                     discards.append(buffer.remove(self._key))
                     for number, mean in zip(numbers, buffer.mean(self._keys, self._weights), strict=True):
                         means[number] = mean
-            self._discard, self._apply = tf.group(discards), apply(means)
+            self._discard, self._apply = tf.group(discards), update.record(outgoing, means, apply)
         self.push = tf.group(pushes)
+        update.train_ops, update.skipped, update.after_barrier = [self.push], {self.push}, self._apply
         self.feeds = {self._key: self._task.state.incarnation}
         return self.push
 

@@ -1,0 +1,1 @@
+"""The ps's side of the exchange, and the wire that leads there."""

@@ -1,0 +1,84 @@
+"""Runs whose ps and workers are threads of the test, each with a real TensorFlow server and a real socket."""
+
+import contextlib
+import functools
+import os
+import socket
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import tensorflow.compat.v1 as tf
+
+from support import in_process
+from yarn_bootstrap.ps.server import Server
+from yarn_bootstrap.task import context, failure, tf_patches, tf_server
+
+SECRET = "the run's secret"
+
+
+@functools.cache
+def _address(role, index):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+@functools.cache
+def _server(ps, role, index):
+    """TensorFlow cannot stop one, so tests share them. Each run keeps its variables in a container of its own."""
+    with mock.patch.dict(os.environ):
+        return tf_server.Server(_cluster(ps, 3), role, index)
+
+
+def _cluster(ps, workers):
+    counts = {"ps": ps, "worker": workers}
+    return {role: [_address(f"{role} of {ps}", n) for n in range(count)] for role, count in counts.items()}
+
+
+class Served(in_process.Run):
+    def __init__(self, ckp_dir, workers=1, ps=1, admits=lambda host: True, **config):
+        ckp_dir.mkdir(parents=True, exist_ok=True)
+        super().__init__(ckp_dir, workers=workers, ps=ps, **config)
+        self.cluster, self._container = _cluster(ps, workers), uuid.uuid4().hex
+        self.ps, self.workers = [self.add(n, "ps") for n in range(ps)], [self.add(n) for n in range(workers)]
+        for task in self.tasks:
+            task.cluster, task.secret = self.cluster, SECRET
+        for task in self.ps:
+            listener = socket.create_server(("127.0.0.1", 0))
+            Server(task, _server(ps, "ps", task.index).own_target, listener, admits).start()
+
+    def train(self, work, resource_variables=False, **flags):
+        """Returns what `work(server, index)` returns on each worker."""
+        own, spec = threading.local(), tf_server.cluster_spec(self.cluster)
+        servers = [_server(len(self.ps), "worker", task.index) for task in self.workers]
+
+        def run(task):
+            own.task = task
+            with tf.Graph().as_default(), tf.container(self._container):
+                placed = tf_server.device_setter(spec, task.index)
+                with tf.variable_scope("", use_resource=resource_variables), tf.device(placed):
+                    return work(servers[task.index], task.index)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(in_process.flags(ckp_dir=self.info.ckp_dir, **flags))
+            stack.enter_context(mock.patch.object(failure, "halt", in_process.raise_error))
+            stack.enter_context(mock.patch.object(context, "current", lambda: getattr(own, "task", self.workers[0])))
+            for owner, name in _PATCHED:
+                stack.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
+            tf_patches.install(self.workers[0], servers[0].target, lambda: None)
+            pool = ThreadPoolExecutor()
+            return [each.result(120) for each in [pool.submit(run, task) for task in self.workers]]
+
+    @property
+    def notes(self):
+        return [note for task in self.workers for note in task.state.notes]
+
+
+_PATCHED = [
+    (tf.Session, "run"),
+    (tf.Session, "close"),
+    (tf.train.SessionManager, "__init__"),
+    (tf.train.SessionManager, "wait_for_session"),
+    (tf.summary.FileWriter, "__init__"),
+]
