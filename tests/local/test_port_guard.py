@@ -43,8 +43,13 @@ def test_the_ps_follows_scaling_and_replacements_between_namespaces(user):
         ps, *_, worker = tasks()
         assert ps["host"] == f"{SUBNET}1"
 
+        listening = user.start(*net.inside(1, "ss", "-Hltn")).result().out.splitlines()
+        (exchange,) = {int(line.split()[3].rpartition(":")[2]) for line in listening} - {ps["port"]}
+
         def admitted():
-            return [n for n in range(2, 7) if "open" in knock(user, net, n, ps["port"], 1)]
+            found = [[n for n in range(2, 7) if "open" in knock(user, net, n, at, 1)] for at in (ps["port"], exchange)]
+            assert found[0] == found[1]
+            return found[0]
 
         assert admitted() == [2, 3]
         assert knock(user, net, 6, worker["port"], worker["host"].removeprefix(SUBNET)) == ["shut", "shut"]

@@ -16,9 +16,11 @@ from tensorflow.python.eager.context import eager_mode
 from tensorflow.python.trackable.resource import ResourceTracker, resource_tracker_scope
 
 from yarn_bootstrap.keras_job import tracing, unsupported
+from yarn_bootstrap.training.exchange.placement import size_of
 from yarn_bootstrap.training.update.rule import Unsaved
 
 SEED_STRIDE = 1_000_003  # between the workers' seeds; far enough that no layer gets another layer's
+RELEASED_BYTES = 1 << 20  # of a variable whose copy in the model is not kept during training
 
 
 @contextlib.contextmanager
@@ -71,8 +73,15 @@ class GraphBridge:
         step, values = session.run([self._step, list(self._shared.values())])
         with eagerly():
             for original, value in zip(self._shared, values, strict=True):
-                original.deref().assign(value)
+                _replace_value(original.deref(), value)
         return int(step)
+
+    def release(self) -> None:
+        """Empty the model's large variables until the next `pull`. Call it once the session has its values."""
+        with eagerly():
+            for original in (each.deref() for each in self._shared):
+                if size_of(original) > RELEASED_BYTES:
+                    _replace_value(original, [])
 
     def values(self) -> list[np.ndarray]:
         """The model's, for `push`."""
@@ -145,6 +154,11 @@ def _unplaced(definition: tf.GraphDef) -> tf.GraphDef:
         if "_class" in node.attr:
             del node.attr["_class"]
     return definition
+
+
+def _replace_value(variable: tf.Variable, value: Any) -> None:
+    """Unlike `assign`, whatever its shape."""
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.constant(value, variable.dtype))
 
 
 def _value_of(original: tf.Variable) -> tf.Tensor:

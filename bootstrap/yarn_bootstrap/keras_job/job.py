@@ -116,8 +116,11 @@ class KerasJob(YarnBootstrap):
         export = self._export(bridge, batch, signatures) if is_exported else None
         eager_check.describe(model)
         with self.session(server, loss=loss, evaluation=outcome, export=export) as session:
+            if task_id or not (given or train.validation):  # those use the chief's model, from another thread
+                bridge.release()
             while not session.should_stop():
                 logs.add(task, session.run([train_op, logs.sums])[1])
+        logs.finish(task)
         if task_id == 0:
             task.update(keras_file=outcome.save(task, FLAGS.ckp_dir, learned))
             task.note(f"the Keras model is in {task.state.keras_file}")

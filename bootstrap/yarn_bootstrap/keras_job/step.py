@@ -168,16 +168,29 @@ def _shaped(gradient: Any, weight: keras.Variable) -> Any:
     return gradient
 
 
+def _adagrad_on_rows(optimizer: keras.Optimizer, gradient: tf.IndexedSlices, table: tf.Variable, rate: Any) -> None:
+    """Keras's own arithmetic. But Keras takes the root of the whole accumulator, and only then picks the rows."""
+    sums, ids = optimizer._accumulators[optimizer._get_variable_index(table)].value, gradient.indices
+    rows = tf.cast(gradient.values, table.dtype)
+    sums.scatter_add(tf.IndexedSlices(tf.square(rows), ids))
+    change = tf.cast(rate, table.dtype) * rows / tf.sqrt(sums.sparse_read(ids) + optimizer.epsilon)
+    table.scatter_sub(tf.IndexedSlices(change, ids))
+
+
 def _suit_to_ps(optimizer: keras.Optimizer, bridge: GraphBridge) -> None:
     """Update each weight where it lives, so that its moments never travel, and count every worker's steps."""
-    update_step = unsupported.inner(optimizer).update_step
+    inner = unsupported.inner(optimizer)
+    update_step = inner.update_step
 
     def update_in_place(gradient: Any, variable: tf.Variable, learning_rate: Any) -> None:
         with tf.device(bridge.copy_of(variable).device):
-            update_step(gradient, variable, learning_rate)
+            if type(inner) is keras.optimizers.Adagrad and isinstance(gradient, tf.IndexedSlices):
+                _adagrad_on_rows(inner, gradient, variable, learning_rate)
+            else:
+                update_step(gradient, variable, learning_rate)
 
-    unsupported.inner(optimizer).update_step = update_in_place
-    if optimizer is not unsupported.inner(optimizer):
+    inner.update_step = update_in_place
+    if optimizer is not inner:
         optimizer._unscale_grads = lambda gradients, _: gradients  # each worker has done that
     for variable in optimizer.variables:
         if variable.name == "iteration":  # Keras reads it, adds and writes it back, which loses steps that overlap

@@ -32,6 +32,7 @@ class TrainLogs:
         self._model = model
         self._unsent: Any = 0
         self._recent: Any = 0
+        self._shown: Any = 0
         self._shown_at = 0.0
 
     def sums_of(self, results: Mapping[str, Any], batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
@@ -71,9 +72,17 @@ class TrainLogs:
         """Those of a step that was taken."""
         self._unsent, self._recent = self._unsent + sums, self._recent + sums
         if time.monotonic() - self._shown_at > GAUGE_SECONDS:
-            shown = {name: value for name, value in self.logs(self._recent).items() if name != "loss"}
-            task.state.gauges = task.state.gauges | numbers(shown, "train_")
-            self._recent, self._shown_at = 0, time.monotonic()
+            self._show(task, self._recent)
+            self._shown, self._recent, self._shown_at = self._recent, 0, time.monotonic()
+
+    def finish(self, task: TaskContext) -> None:
+        """The steps since the last gauge may be few, so they count together with its own."""
+        if np.ndim(sums := self._shown + self._recent):
+            self._show(task, sums)
+
+    def _show(self, task: TaskContext, sums: np.ndarray) -> None:
+        shown = {name: value for name, value in self.logs(sums).items() if name != "loss"}
+        task.state.gauges = task.state.gauges | numbers(shown, "train_")
 
     def send(self, task: TaskContext) -> None:
         sums, self._unsent = self._unsent, 0

@@ -22,7 +22,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from google.protobuf.message import DecodeError
 
-from yarn_bootstrap.errors import BootstrapError
+from yarn_bootstrap.errors import BootstrapError, JobError
 from yarn_bootstrap.ps import wire
 from yarn_bootstrap.ps.client import Client
 from yarn_bootstrap.ps.means import combined
@@ -142,6 +142,8 @@ class Server:
 def _apply(arrivals: list[Arrival]) -> None:
     loads: list[_Load] = [arrival.load for arrival in arrivals]
     first, now, total = loads[0], time.monotonic(), sum(load.examples for load in loads)
+    if any(load.kinds != first.kinds for load in loads):
+        raise JobError("under --update sync all workers must build the same update, and these differ")
     weights = [load.examples / total for load in loads]
     columns = zip(*(load.inputs for load in loads), strict=True)
     means = [combined(kind, arrays, weights) for kind, arrays in zip(first.kinds, columns, strict=True)]

@@ -14,7 +14,8 @@ _ADVICE = {
     "input": "Read fewer features, or rewrite the data with `yarn-bootstrap data convert`. Each worker reads for"
     " itself, so more workers help too.",
     "computing": "That is where it should go. For more speed, add --workers or, on YARN, --worker-cores.",
-    "ps": "Raise --batch_size. For a dense model try --update local, and for large tables more --ps.",
+    "ps": "Raise --batch_size. For a dense model try --update local, and for large tables more --ps. On a slow link"
+    " try --overlap_steps or --gradient_bits 16.",
     "other_workers": "Under --update sync, let --replicas_to_aggregate leave out the slowest. Otherwise cut the data"
     " into more files, or use fewer workers.",
     "checkpoints": "Each ps writes its own part of a checkpoint, so more --ps write it sooner.",

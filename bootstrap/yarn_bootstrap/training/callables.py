@@ -14,19 +14,24 @@ LIMIT = 16  # of prepared calls; a job that needs more gains little by them
 PLAIN = (tf.Tensor, tf.Operation, Variable, str)
 
 
+def kind_of_run(fetches: Iterable[Any], feeds: Iterable[Any]) -> tuple[Any, ...]:
+    """A key for these leaves. Keep them for as long as the key, so that their ids stay their own."""
+    return tuple([each if type(each) is str else id(each) for each in (*fetches, None, *feeds)])
+
+
 class Calls:
     """`run` is the session's own. What is not a plain run of tensors and ops is left to it."""
 
     def __init__(self, session: tf.Session, run: Callable[..., Any]) -> None:
         self._session, self._run = session, run
-        self._prepared: dict[tuple[int, ...], _Call | None] = {}
-        self._kept: list[Any] = []  # so that their ids stay their own
+        self._prepared: dict[tuple[Any, ...], _Call | None] = {}
+        self._kept: list[Any] = []
 
     def run(
         self, fetches: Any, feeds: Mapping[Any, Any] | None = None, options: Any = None, metadata: Any = None
     ) -> Any:
         feeds, wanted = feeds or {}, list(leaves(fetches))
-        key = (*map(id, wanted), 0, *map(id, feeds))
+        key = kind_of_run(wanted, feeds)
         if key not in self._prepared and len(self._prepared) < LIMIT:
             self._prepared[key] = self._prepare(wanted, list(feeds))
             self._kept += [*wanted, *feeds]

@@ -30,8 +30,10 @@ class Timing:
         self._began_at: float | None = None
         self._steps = 0
         self._next_step, self._next_time = 1, 0.0
-        self._traces: collections.deque[tuple[float, float]] = collections.deque(maxlen=9)
-        self._ps = self._input = 0.0  # seconds in a step; the second is for the job's own queues and iterators
+        self._traces: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=9)
+        self._computing = self._ps = self._input = (
+            0.0  # seconds in a step; the last is for the job's own queues and iterators
+        )
 
     def before_step(self) -> tf.RunOptions | None:
         """The options for this step's run."""
@@ -52,11 +54,13 @@ class Timing:
             self._next_step, self._next_time = 2 * self._steps, now + TRACE_SECONDS
             computing, waiting = _read_trace(metadata.step_stats)
             waiting = max(0, waiting - (self._waits() - self._waited))
-            self._traces.append((max(0, rest - computing - waiting), waiting))
-            self._ps, self._input = (statistics.median(each) for each in zip(*self._traces, strict=True))
+            self._traces.append((computing, max(0, rest - computing - waiting), waiting))
+            self._computing, self._ps, self._input = (
+                statistics.median(each) for each in zip(*self._traces, strict=True)
+            )
         state.input_seconds += min(rest, self._input)
         if self._uses_ps:
-            state.ps_seconds += min(self._ps, max(0, rest - self._input))
+            state.ps_seconds += min(self._ps, max(0, rest - self._input - self._computing))
         self.update()
 
     def update(self) -> None:

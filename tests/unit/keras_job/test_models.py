@@ -76,6 +76,12 @@ def accumulating():
     return compiled(layers.Dense(4), optimizer=keras.optimizers.Nadam(0.01, gradient_accumulation_steps=3))
 
 
+def with_a_table():
+    """Ids repeat within its batch."""
+    ids = layers.Lambda(lambda x: tf.cast(3 * tf.abs(x), tf.int32), output_shape=(3,))
+    return compiled(ids, layers.Embedding(200_000, 2), layers.Flatten(), optimizer=keras.optimizers.Adagrad(0.3))
+
+
 class OwnStep(keras.Sequential):
     """`then` runs after the gradients are known, and is to apply them."""
 
@@ -94,12 +100,14 @@ def own_step(then=lambda model, pairs: model.optimizer.apply_gradients(pairs)):
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
-@pytest.mark.parametrize("make", [subclassed, mixed_precision, accumulating, own_step])
+@pytest.mark.parametrize("make", [subclassed, mixed_precision, accumulating, with_a_table, own_step])
 def test_it_matches_fit(make):
     with tf.Graph().as_default():
         bridge, prepare, batch = mirrored(make)
         _, train_op, _ = step.training_step(SimpleNamespace(has_ps=False), bridge, prepare, batch)
         with started_session() as session:
+            bridge.release()
+            assert max(np.size(value) for value in bridge.values()) < 1000
             for _ in range(7):
                 session.run(train_op)
             assert bridge.pull(session) == 7

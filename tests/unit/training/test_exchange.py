@@ -56,11 +56,11 @@ def assert_close(found, wanted, but=()):
 
 @pytest.fixture
 def messages(monkeypatch):
-    """The head and the shapes of each message, but for the calls that load a program."""
+    """The head and the shapes of each message that carries a step's arrays."""
     found, pack = [], wire.pack
 
     def noted(head, arrays):
-        if head.get("call") != "load":
+        if head.get("call") not in ("load", "decisions") and "decisions" not in head:
             found.append((head, [each.shape for each in arrays]))
         return pack(head, arrays)
 
@@ -136,6 +136,20 @@ def test_sync_equals_one_process_on_the_combined_batch(tmp_path, optimizer, ps):
     assert_close(saved(tmp_path / "model"), saved(tmp_path / "alone"), but=["average"])
 
 
+def test_under_sync_the_workers_ops_may_have_other_names(tmp_path):
+    def work(server, index):
+        for _ in range(8 * index):
+            tf.identity(0)
+        loss = sum(n * tf.get_variable(f"w{n}", initializer=0.0) for n in range(4))
+        train = JOB.minimize(tf.train.GradientDescentOptimizer(1), loss)
+        with JOB.session(server) as session:
+            while not session.should_stop():
+                session.run(train)
+
+    Served(tmp_path, workers=2).train(work, update="sync", train_steps=3)
+    assert [saved(tmp_path)[f"w{n}"] for n in range(4)] == [0, -3, -6, -9]
+
+
 def test_a_step_is_one_call_to_each_ps_with_only_the_distinct_rows(tmp_path, messages, monkeypatch):
     monkeypatch.setattr("yarn_bootstrap.training.update.exchange.STALE_SECONDS", 60)
     data = write_table(tmp_path / "data" / "part.parquet", id=np.arange(4000) % 3 * 1000 + 1)
@@ -190,12 +204,6 @@ def test_a_step_gives_what_it_has_written_and_summaries_and_text(tmp_path):
     run = Served(tmp_path)
     assert run.train(work) == [[(0, 2, b"a", None), (-2, 4, b"b", None), (-2, 6, b"c", None)]] and not run.notes
     assert list(tmp_path.glob("events.out.*"))
-
-
-def in_a_branch(weight):
-    count = tf.get_variable("count", initializer=0.0)
-    with tf.control_dependencies([tf.cond(weight > -100, lambda: count.assign_add(1), lambda: count + 0)]):
-        return 1 * weight
 
 
 def with_a_mutable_table(weight):

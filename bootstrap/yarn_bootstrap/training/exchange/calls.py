@@ -45,6 +45,10 @@ class Calls:
             self.shared, self._requests = dict(sorted((self.shared | new).items(), key=lambda pair: pair[0].name)), {}
         return bool(new)
 
+    def forget(self) -> None:
+        """The plans so far."""
+        self._requests = {}
+
     def pull(self, only_rows: bool) -> list[Request]:
         if only_rows not in self._requests:
             requests = (self._run(self._nothing(ps), not only_rows) for ps in range(len(self._clients)))

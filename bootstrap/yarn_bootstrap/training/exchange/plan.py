@@ -138,6 +138,8 @@ class Plan:
             is_local = op.type in VARIABLES or (op.type == "HashTableV2" and ps_of(op) is None)
             if "shared_name" in op.node_def.attr and not is_local:
                 raise Unsupported(f"{op.name} is a {op.type}, whose state is in the job's session")
+            if ps_of(op) is not None and has_effect(op) and placement.is_pinned(op):
+                raise Unsupported(f"{op.name} has state or effects, and the job has placed it on a ps")
         behind_inputs = placement.behind((tensor.op for tensor in self.own_inputs), self._fed)
         if shared := next(
             (op for op in ops if op in behind_inputs and has_effect(op) and not worker.is_input(op)), None

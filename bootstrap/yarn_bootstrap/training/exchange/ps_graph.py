@@ -59,7 +59,8 @@ class Writes:
                         self._cuts[tensor.name] = tensor
                     else:
                         ahead.append(tensor.op)
-        self._cuts = dict(sorted(self._cuts.items()))
+        # Not by name: under `sync` all workers' inputs must line up, and one may have made more ops than another.
+        self._cuts = dict(sorted(self._cuts.items(), key=lambda cut: (cut[1].op._id, cut[1].value_index)))
         foreign = (op for op in self._ops if op.type in VARIABLES and ps_of(op) != ps)
         self._foreign = sorted(foreign, key=lambda op: op.name)
         self.inputs = [*self._cuts.values(), *map(placement.value_of, self._foreign)]

@@ -14,6 +14,7 @@ from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.ps.client import Client
 from yarn_bootstrap.task import failure
 from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training.callables import kind_of_run
 from yarn_bootstrap.training.exchange import runs
 from yarn_bootstrap.training.exchange.calls import Answer, Calls, Request
 from yarn_bootstrap.training.exchange.nodes import value_name
@@ -57,8 +58,8 @@ class Exchange(UpdateRule):
         if settings.overlap_steps and worker.tables:
             task.note("--overlap_steps has no effect: a step needs the rows that the call before it brings")
         self.knows_step = not self._sender
-        self._prepared: dict[tuple[int, ...], tuple[_Prepared | str, Any]] = {}
-        self._touched: dict[tuple[int, ...], tuple[set[tf.Operation], Any]] = {}
+        self._prepared: dict[tuple[Any, ...], tuple[_Prepared | str, Any]] = {}
+        self._touched: dict[tuple[Any, ...], tuple[set[tf.Operation], Any]] = {}
         self._values: dict[str, np.ndarray] = {}  # the weights and rows of the last answer
         self._ahead: dict[str, Any] | None = None  # the first stage's feeds and results for the next batch
         self._pending: Future[Answer] | None = None
@@ -95,14 +96,15 @@ class Exchange(UpdateRule):
 
     def _prepare(self, fetches: list[Any], feeds: Mapping[Any, Any]) -> _Prepared | str:
         """Or why there is no plan."""
-        if (key := (*map(id, fetches), 0, *map(id, feeds))) not in self._prepared:
+        if (key := kind_of_run(fetches, feeds)) not in self._prepared:
             if len(self._prepared) >= KINDS_OF_RUN:
                 self._prepared.clear()
+                self._ps.forget()
             try:
                 found: _Prepared | str = self._plan(fetches, feeds)
             except Unsupported as reason:
                 found = str(reason)
-            self._prepared[key] = found, (fetches, list(feeds))  # kept, so that their ids stay their own
+            self._prepared[key] = found, (fetches, list(feeds))
         return self._prepared[key][0]
 
     def _plan(self, fetches: list[Any], feeds: Mapping[Any, Any]) -> _Prepared:
@@ -239,7 +241,7 @@ class Exchange(UpdateRule):
         if not (own := self._session.own):
             return []
         flat, known = list(leaves(fetches)), self._touched
-        if (key := (*map(id, flat), 0, *map(id, feeds))) not in known:
+        if (key := kind_of_run(flat, feeds)) not in known:
             known = self._touched = {} if len(known) >= KINDS_OF_RUN else known
             known[key] = ops_behind(self._graph, fetches, feeds), (flat, list(feeds))
         return [variable for op, variable in list(own.items()) if op in known[key][0]]

@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.protocol.messages import PS, WORKER
-from yarn_bootstrap.training.callables import LIMIT, Calls
+from yarn_bootstrap.training.callables import LIMIT, Calls, kind_of_run
 from yarn_bootstrap.training.exchange.nodes import unplaced
 from yarn_bootstrap.training.exchange.recording import Apply, Gradient
 from yarn_bootstrap.training.exchange.worker_session import as_array, open_session
@@ -39,7 +39,7 @@ class LocalSteps(UpdateRule):
         # How many steps all workers take for one of ours. Measured, so it follows `scale` and a slow worker.
         self._effective_workers = float(max(1, sum(map(bool, (self._task.cluster or {})[WORKER]))))
         self._used: dict[str, _Variable] = {}
-        self._needs: dict[tuple[int, ...], tuple[list[adapters.Queued], Any]] = {}
+        self._needs: dict[tuple[Any, ...], tuple[list[adapters.Queued], Any]] = {}
         self._taken = self._due = 0
         return apply(list(gradients))
 
@@ -84,7 +84,7 @@ class LocalSteps(UpdateRule):
 
     def _prepare(self, fetches: Any, feeds: Mapping[Any, Any]) -> list[adapters.Queued]:
         """Bring what a run of this kind needs into our session, and return the inputs that it takes a batch from."""
-        key = (*map(id, leaves(fetches)), 0, *map(id, feeds))
+        key = kind_of_run(leaves(fetches), feeds)
         if key not in self._needs:
             if len(self._needs) > LIMIT:
                 self._needs.clear()
@@ -96,7 +96,7 @@ class LocalSteps(UpdateRule):
                 self._load(new, self._remote.run([variable.read for variable in new]))
             self._start_runners(ops)
             queues = [queue for queue in self._queues if any(tensor.op in ops for tensor in queue.tensors.values())]
-            self._needs[key] = queues, (fetches, list(feeds))  # kept, so that their ids stay their own
+            self._needs[key] = queues, (fetches, list(feeds))
         return self._needs[key][0]
 
     def _start_runners(self, ops: set[tf.Operation]) -> None:
