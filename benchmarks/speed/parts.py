@@ -16,6 +16,7 @@ import numpy as np
 import processes
 import skein
 from bench import WATCHED, Bench
+from transport_parts import BITS_16, OVERLAP, TENSORFLOW, embedding, large, options, wires
 from wire import ADDRESSES, Wire
 
 from support.runs import COMMAND, ON_NODE, until
@@ -23,6 +24,7 @@ from yarn_bootstrap import storage
 
 WORKERS, COORDINATED = {"worker": 2}, {"chief": 1, "worker": 2, "ps": 1}
 ASYNC, LOCAL, ALONE = "--update async", "--update local", "one process"
+SYNC = "--update sync"
 ALONE_1 = "one process, one thread for each op"
 CLASSIC, MIRRORED = "classic recipe", "MultiWorkerMirroredStrategy"
 PS_1, PS_50 = "ParameterServerStrategy, 1 step a call", "ParameterServerStrategy, 50 steps a call"
@@ -56,16 +58,20 @@ def throughput(bench: Bench) -> None:
         return 100 * _baseline(bench, side, steps, seed)
 
     lengths = {CLASSIC: 200, PS_1: 600, PS_50: 1200, MIRRORED: 2400, ALONE: 6000, ALONE_1: 6000}
-    lengths |= {ASYNC: 1200, LOCAL: 8000}
+    lengths |= (own := {TENSORFLOW: 1200, ASYNC: 4000, SYNC: 2000, LOCAL: 8000})
     sides = {
-        side: functools.partial(ours if side in (ASYNC, LOCAL) else theirs, side, bench.sized(steps))
+        side: functools.partial(ours if side in own else theirs, side, bench.sized(steps))
         for side, steps in lengths.items()
     }
     rate = bench.compare("Examples a second", sides)
+    alone = max(rate[ALONE], rate[ALONE_1])
+    bench.at_least(f"async / {TENSORFLOW}", rate[ASYNC] / rate[TENSORFLOW], 2.5)
+    bench.at_least("async / one process", rate[ASYNC] / alone, 0.6)
+    bench.at_least(f"sync / {MIRRORED}", rate[SYNC] / rate[MIRRORED], 1)
     bench.at_least("async / the classic recipe", rate[ASYNC] / rate[CLASSIC], 5)
     bench.at_least("async / ParameterServerStrategy, 1 step a call", rate[ASYNC] / rate[PS_1], 1.5)
     bench.at_least("local / the best strategy", rate[LOCAL] / max(rate[PS_1], rate[PS_50], rate[MIRRORED]), 3)
-    bench.at_least("local / one process", rate[LOCAL] / max(rate[ALONE], rate[ALONE_1]), 0.8)
+    bench.at_least("local / one process", rate[LOCAL] / alone, 0.8)
 
 
 def race(bench: Bench) -> None:
@@ -100,10 +106,10 @@ def accuracy(bench: Bench) -> None:
 
 def clicks(bench: Bench) -> None:
     buckets, steps = 2 * round((1 << 30) * bench.args.size / (17 * 4) / 2), bench.sized(600)
-    large, small, memory = "clicks, 1 GiB", "clicks, 0.1 GiB", "A worker's peak memory in MiB"
+    big, small, memory = "clicks, 1 GiB", "clicks, 0.1 GiB", "A worker's peak memory in MiB"
 
     def ours(side: str, buckets: int, _: int) -> float:
-        flags = ["--clicks", f"--data_dir={bench.clicks}", f"--buckets={buckets}", f"--train_steps={100 + steps}"]
+        flags = ["--clicks", f"--data_dir={bench.clicks}", f"--buckets={buckets}", f"--train_steps={100 + 4 * steps}"]
         status, log = bench.train(*flags, "--checkpoint_secs=3600", tasks=("--ps=2",))
         bench.add(memory, side, max(status["metrics"][f"peak_mib_{worker}"] for worker in range(2)))
         return 256 * log.rate(100)
@@ -113,12 +119,12 @@ def clicks(bench: Bench) -> None:
         return 256 * processes.run("clicks_baseline.parameter_server", COORDINATED | {"ps": 2}, SHARE, **how)[0]
 
     sides = {PS_1: functools.partial(theirs, 1), PS_50: functools.partial(theirs, 50)}
-    sides |= {side: functools.partial(ours, side, size) for side, size in ((large, buckets), (small, buckets // 10))}
+    sides |= {side: functools.partial(ours, side, size) for side, size in ((big, buckets), (small, buckets // 10))}
     rate = bench.compare("Examples a second, with tables on two ps", sides)
-    bench.at_least("clicks / ParameterServerStrategy at its best", rate[large] / max(rate[PS_1], rate[PS_50]), 1.5)
-    bench.at_most("step time, tables 10 times larger", rate[small] / rate[large], 1.2)
+    bench.at_least("clicks / ParameterServerStrategy at its best", rate[big] / max(rate[PS_1], rate[PS_50]), 3)
+    bench.at_most("step time, tables 10 times larger", rate[small] / rate[big], 1.2)
     bench.at_most(
-        "a worker's memory, tables 10 times larger", bench.medians(memory)[large] / bench.medians(memory)[small], 1.2
+        "a worker's memory, tables 10 times larger", bench.medians(memory)[big] / bench.medians(memory)[small], 1.2
     )
 
 
@@ -202,7 +208,8 @@ def _cpu_seconds(pid: int) -> float:
 
 def scaling(bench: Bench) -> None:
     """A step sleeps for 0.1 s, and moves as many bytes as a real one. One run grows from 1 worker to 16."""
-    for update in (ASYNC, f"{LOCAL} --local_steps 8"):
+    cpu_time = "The ps's CPU time for a step in ms"
+    for update in (TENSORFLOW, ASYNC, f"{LOCAL} --local_steps 8"):
         log = bench.new_log()
         flags = [log.flag, "--sleep=0.1", "--checkpoint_secs=3600", ENDLESS, *update.split()]
         run = bench.user.launch("run", WATCHED, "--workers=1", "--", *flags)
@@ -217,16 +224,18 @@ def scaling(bench: Bench) -> None:
                 used, rate = (_cpu_seconds(ps) - cpu) / (time.time() - began), log.rate_since(began)
                 bench.add(f"Steps a second at 0.1 s each, {update}", f"{workers} worker{'s' * (workers > 1)}", rate)
                 if workers == 16:
-                    bench.add("The ps's CPU time for a step in ms", update, 1000 * used / rate)
+                    bench.add(cpu_time, update, 1000 * used / rate)
         bench.command("stop", run.name)
+    found = bench.medians(cpu_time)
+    bench.at_most(f"the ps's CPU time, async / {TENSORFLOW}", found[ASYNC] / found[TENSORFLOW], 0.35)
 
 
 def links(bench: Bench) -> None:
     """The real model, with its ps at the far end of a link that runs in user space, on the same cores."""
     wire = Wire(bench.user.folder)
     with wire.laid():
-        for port, update in ((2200, ASYNC), (2210, LOCAL)):
-            log = bench.new_log()
+        for number, update in enumerate((TENSORFLOW, ASYNC, OVERLAP, BITS_16, f"{OVERLAP} {BITS_16}", LOCAL)):
+            log, port = bench.new_log(), 2200 + 10 * number
             hosts = [f"--ps_hosts={ADDRESSES['ps']}:{port}"]
             hosts += [f"--worker_hosts={ADDRESSES['worker']}:{port},{ADDRESSES['worker']}:{port + 1}"]
             job = [sys.executable, WATCHED, log.flag, f"--data_dir={bench.fashion}", "--checkpoint_secs=3600", ENDLESS]
@@ -251,8 +260,9 @@ def links(bench: Bench) -> None:
             for task in tasks:
                 task.process.kill()
                 task.process.wait(30)
+    rate = bench.medians("Examples a second over a link")
+    bench.at_least(f"async / {TENSORFLOW}, at 10 ms", rate[f"{ASYNC}, 10 ms"] / rate[f"{TENSORFLOW}, 10 ms"], 3)
 
 
-PARTS = {
-    part.__name__: part for part in (throughput, race, clicks, checkpoint, submit, commands, scaling, links, accuracy)
-}
+_PARTS = [throughput, race, clicks, embedding, large, wires, checkpoint, submit, commands, scaling, links]
+PARTS = {part.__name__: part for part in (*_PARTS, accuracy, options)}

@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import other_wires
 import scoring
 import tensorflow.compat.v1 as tf
 
@@ -12,14 +13,28 @@ from yarn_bootstrap import FLAGS
 
 tf.flags.DEFINE_string("log", None, "The folder for each worker's times.")
 tf.flags.DEFINE_bool("clicks", False, "In place of ymnist.")
+tf.flags.DEFINE_enum("embedding", None, ["keras", "graph"], "In place of ymnist, a job of embedding_jobs.py.")
+tf.flags.DEFINE_integer("width", 128, "Of ymnist's hidden layers.")
+tf.flags.DEFINE_enum("wire", "socket", ["socket", *other_wires.WIRES], "What carries the exchange's messages.")
 tf.flags.DEFINE_bool("race", False, "Report the seconds to the goal accuracy.")
 tf.flags.DEFINE_float("sleep", 0, "Seconds that stand in for computing the gradients.")
 tf.flags.DEFINE_float("saver_secs", 0, "Save with a plain Saver, between two steps.")
 
 if "--clicks" in sys.argv:
     from yarn_jobs.clicks import Clicks as Job
+elif "--embedding=keras" in sys.argv:
+    from embedding_jobs import InKeras as Job
+elif "--embedding=graph" in sys.argv:
+    from embedding_jobs import InGraph as Job
 else:
-    from yarn_jobs.ymnist import Ymnist as Job
+    from yarn_jobs import ymnist
+
+    Job, dense = ymnist.Ymnist, ymnist.dense
+    ymnist.dense = lambda name, inputs, units: dense(name, inputs, units if name == "logits" else FLAGS.width)
+
+for name, use in other_wires.WIRES.items():
+    if f"--wire={name}" in sys.argv:
+        use()
 
 
 class Watch(tf.train.SessionRunHook):
@@ -44,8 +59,9 @@ class Watch(tf.train.SessionRunHook):
             self._job.report(saves=len(self._saver.last_checkpoints))
 
     def end(self, session):
-        peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-        self._job.report(**{f"peak_mib_{FLAGS.task_index}": int(peak) / 1024})
+        for name, key in (("peak", "VmHWM:"), ("resident", "VmRSS:")):
+            kib = Path("/proc/self/status").read_text().partition(key)[2].split()[0]
+            self._job.report(**{f"{name}_mib_{FLAGS.task_index}": int(kib) / 1024})
         for weights, seconds in self._looks:
             if scoring.accuracy(weights, FLAGS.data_dir) >= scoring.GOAL:
                 self._job.report(seconds_to_goal=seconds)
