@@ -245,18 +245,18 @@ def links(bench: Bench) -> None:
                 )
                 for role, n in (("ps", 0), ("worker", 0), ("worker", 1))
             ]
-            with wire.delayed(0):
-                until("both workers' steps", lambda log=log: all(len(log.times(n)) > 40 for n in range(2)))
-            for delay in [0, 1, 10] * bench.args.rounds:
+            for delay in (10, 1, 0):  # TCP's BBR remembers the least delay for 10 s, and would then send too little
                 with wire.delayed(delay):
+                    until("both workers' steps", lambda log=log: all(len(log.times(n)) > 20 for n in range(2)))
                     time.sleep(1)  # for TCP to get over the change
-                    began, carried = time.time(), wire.bytes_carried()
-                    time.sleep(2)
-                    carried, steps = wire.bytes_carried() - carried, np.sum(log.times() > began)
-                    rate = steps / (time.time() - began)
-                bench.add("Examples a second over a link", f"{update}, {delay} ms", 100 * rate)
-                if not delay:
-                    bench.add("KB on the link for a step", update, carried / steps / 1000)
+                    for _ in range(bench.args.rounds):
+                        began, carried = time.time(), wire.bytes_carried()
+                        time.sleep(2)
+                        carried, steps = wire.bytes_carried() - carried, np.sum(log.times() > began)
+                        rate = 100 * steps / (time.time() - began)
+                        bench.add("Examples a second over a link", f"{update}, {delay} ms", rate)
+                        if not delay:
+                            bench.add("KB on the link for a step", update, carried / steps / 1000)
             for task in tasks:
                 task.process.kill()
                 task.process.wait(30)
