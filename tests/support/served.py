@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from unittest import mock
 
 import tensorflow.compat.v1 as tf
@@ -19,15 +19,22 @@ SECRET = "the run's secret"
 
 
 @functools.cache
+def _reserved(role, index):
+    """It stays bound, or something else could take the port before its server starts."""
+    held = socket.socket()
+    held.bind(("", 0))
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    return held
+
+
 def _address(role, index):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return f"127.0.0.1:{free.getsockname()[1]}"
+    return f"127.0.0.1:{_reserved(role, index).getsockname()[1]}"
 
 
 @functools.cache
 def _server(ps, role, index):
     """TensorFlow cannot stop one, so tests share them. Each run keeps its variables in a container of its own."""
-    with mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ, TF_GRPC_REUSE_PORT="true"):
         return tf_server.Server(_cluster(ps, 3), role, index)
 
 
@@ -68,7 +75,10 @@ class Served(in_process.Run):
                 stack.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
             tf_patches.install(self.workers[0], servers[0].target, lambda: None)
             pool = ThreadPoolExecutor()
-            return [each.result(120) for each in [pool.submit(run, task) for task in self.workers]]
+            futures = [pool.submit(run, task) for task in self.workers]
+            for each in as_completed(futures, 120):
+                each.result()  # the others may be waiting for one that has failed
+            return [each.result() for each in futures]
 
     @property
     def notes(self):

@@ -41,7 +41,7 @@ def test_a_filter_admits_just_its_networks_among_thousands():
 def task(monkeypatch):
     """Of a run whose only host is 127.0.0.1, on a machine where the rest of 127.0.0.0/8 stands for other hosts."""
     monkeypatch.setattr(addresses, "LOOPBACK", [ipaddress.ip_network("127.0.0.1")])
-    monkeypatch.delenv("TF_GRPC_REUSE_PORT", raising=False)
+    monkeypatch.setenv("TF_GRPC_REUSE_PORT", "false")  # the guard sets it, and later tests must not inherit that
     return types.SimpleNamespace()
 
 
