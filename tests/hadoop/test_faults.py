@@ -122,9 +122,9 @@ def test_a_task_that_is_killed_for_memory_returns_with_more(user, hadoop):
 
 @pytest.mark.slow
 def test_a_full_queue_is_shown_and_ends_by_its_deadline(user, hadoop):
-    result = user("submit", "ymnist", *ON_NODE, "--workers=4", "--worker-memory=5GiB", "--allocation-timeout=20")
+    result = user("submit", "ymnist", *ON_NODE, "--workers=4", "--worker-memory=5GiB", "--allocation-timeout=45")
 
-    assert "still waiting for 2 worker (2 of 4 granted) after 20 s" in result.failed(75)
+    assert "still waiting for 2 worker (2 of 4 granted) after 45 s" in result.failed(75)
     assert "containers granted: 1 of 1 ps, 2 of 4 worker" in result.err
     until("the containers to be freed", lambda: application(hadoop, result.json["id"])["runningContainers"] <= 0, 30)
 

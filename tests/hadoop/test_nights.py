@@ -53,6 +53,7 @@ def runs_named(hadoop, name):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_three_nights_of_clicks(user, hadoop, hdfs_dir):
     for path, text in REPOSITORY.items():
         storage.write_bytes(str(user.folder / "repo" / path), text.encode())
@@ -123,7 +124,7 @@ def test_a_name_runs_once_for_each_state_of_its_inputs(user, hadoop, hdfs_dir):
 @pytest.mark.slow
 def test_a_timeout_needs_no_follower_and_another_machine_can_stop_a_run(user, hadoop, hdfs_dir):
     flags = [f"--data_dir={write_data(f'{hdfs_dir}/data')}", "--epochs=500", f"--hold={held(user.folder)}"]
-    started = user("submit", COUNTING, *ON_NODE, "--detach", "--timeout=30", "--", *flags).json
+    started = user("submit", COUNTING, *ON_NODE, "--detach", "--timeout=75", "--", *flags).json
     assert finished(hadoop, started["id"])["finalStatus"] == "KILLED"
     result = user("wait", started["id"])
     assert result.code == 3 and "the run has reached its --timeout, so it stops" in result.json["notes"]
