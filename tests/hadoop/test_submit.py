@@ -62,6 +62,7 @@ def test_the_first_failure_reaches_the_terminal_and_yarn_and_is_not_retried(user
     assert user("status", result.json["id"], env=elsewhere).json["error"] == error
 
 
+@pytest.mark.slow
 def test_a_python_that_the_node_lacks_is_named(user, hadoop):
     error = user("submit", "ymnist", "--env", "/opt/no such/bin/python").failed(2)
     assert "/opt/no such/bin/python" in error and "localhost" in error

@@ -77,6 +77,7 @@ def test_a_ps_that_dies_twice_resumes_with_optimizer_state_and_data_position(use
     assert len(list((user.folder / "model").glob("*.index"))) == 2
 
 
+@pytest.mark.slow
 def test_a_chief_without_our_session_falls_back_to_its_checkpoint(user):
     run = user.launch("run", CLASSIC, "--max-restarts=1", "--", "--last_step=1000000", "--ckp_dir=model")
     run.training()
@@ -144,6 +145,7 @@ def test_scaling_loses_and_repeats_nothing(user, job):
     assert "cannot be scaled" in user("scale", run.name, "--workers", 3).failed(2)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_goes_on_where_it_was_with_other_numbers_of_tasks(user, job):
     first = user.launch("run", COUNTING, "--", *job)
     status = first.training()

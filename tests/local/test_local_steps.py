@@ -50,6 +50,7 @@ def test_scaling_and_stopping_lose_and_repeat_nothing(user, job):
     assert model["global_step"] == pytest.approx(RECORDS * EPOCHS / BATCH, abs=3) and all(model["by_worker"][:3])
 
 
+@pytest.mark.slow
 def test_steps_that_were_never_pushed_are_taken_again(user, job):
     run = user.launch("run", COUNTING, "--", *job, "--adapter=numpy", "--checkpoint_secs=1")
     for restarts, (role, index) in enumerate([("worker", 1), ("worker", 0), ("ps", 0)]):

@@ -26,6 +26,7 @@ def accuracy(result):
     return float(re.search(r"test accuracy: (\S+)", result.out)[1])
 
 
+@pytest.mark.slow
 def test_alone_with_epochs_in_place_of_the_default_steps(user, tmp_path):
     flags = ["--data_dir=mnist", "--ckp_dir=logs", "--hidden1=48", "--hidden2=24", "--epochs=6", "--batch_size=10"]
     result = user.start(sys.executable, FILE, *flags, "--learning_rate=0.03").result()
@@ -109,6 +110,7 @@ def test_tfrecords_whose_label_is_not_last_are_fed_until_the_last_step(user, tmp
     assert status["global_step"] == 80
 
 
+@pytest.mark.slow
 def test_it_learns_in_its_own_session_and_leaves_summaries(user, tmp_path):
     flags = ["--ckp_dir", "model", "--train_steps", "300", "--checkpoint_secs", "0.2", "--keep_checkpoints", "2"]
     result = user("run", "softmax", "--", *flags)

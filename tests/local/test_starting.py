@@ -55,6 +55,7 @@ def test_workers_with_their_own_session_start_together_and_all_exit_whatever_the
     assert "deprecat" not in said and "WARNING" not in said
 
 
+@pytest.mark.slow
 def test_tasks_started_by_hand_meet_by_flags_variables_or_tf_config(user):
     ps, *workers = free_addresses(3)
     job = [sys.executable, CLASSIC, "--ckp_dir=model", "--trouble=ps_joins"]

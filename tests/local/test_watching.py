@@ -14,6 +14,7 @@ from yarn_bootstrap import api
 from yarn_bootstrap.client import registry
 
 
+@pytest.mark.slow
 def test_a_local_run_from_python_is_watched_and_times_out(user, monkeypatch):
     monkeypatch.chdir(user.folder)
     how = {"name": "talk", "tensorboard": True, "set_env": {"HOLD": held(user.folder)}, "timeout": 200}
