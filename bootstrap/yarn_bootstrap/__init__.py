@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from yarn_bootstrap.job_flags import FLAGS as FLAGS
     from yarn_bootstrap.job_flags import training_flags as training_flags
     from yarn_bootstrap.keras_job.job import KerasJob as KerasJob
+    from yarn_bootstrap.keras_job.keyed_embedding import KeyedEmbedding as KeyedEmbedding
     from yarn_bootstrap.map_fun import start_map_fun as start_map_fun
+    from yarn_bootstrap.training.embedding.tables import EmbeddingTable as EmbeddingTable
     from yarn_bootstrap.training.evaluation import Auc as Auc
     from yarn_bootstrap.training.evaluation import Evaluation as Evaluation
     from yarn_bootstrap.training.export import Export as Export
@@ -34,6 +36,8 @@ _HOMES = {
     "data.blocks": ["ReadOptions"],
     "training.evaluation": ["Evaluation", "Auc"],
     "training.export": ["Export"],
+    "training.embedding.tables": ["EmbeddingTable"],
+    "keras_job.keyed_embedding": ["KeyedEmbedding"],
 }
 _OLD_PATHS = {"yarn_bootstrap.data.dataset": "yarn_bootstrap.training.input.dataset"}  # of those, in earlier releases
 __all__ = [name for names in _HOMES.values() for name in names]

@@ -22,6 +22,7 @@ from yarn_bootstrap.task import tf_server as servers
 from yarn_bootstrap.task.port_guard import PortGuard, ServerBinding
 from yarn_bootstrap.training import check_findings, gates, update
 from yarn_bootstrap.training import session as sessions
+from yarn_bootstrap.training.embedding.pushes import table_gradients
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
 from yarn_bootstrap.training.input import stream
@@ -78,16 +79,18 @@ class YarnBootstrap:
     def minimize(self, optimizer: tf.train.Optimizer, loss: tf.Tensor) -> tf.Operation:
         """`optimizer.minimize` on the global step, in the way that `--update` asks. `loss` is a mean over the batch."""
         step = tf.train.get_or_create_global_step()
-        pairs = [pair for pair in optimizer.compute_gradients(loss) if pair[0] is not None]
-        if not pairs:
+        pairs, for_tables = table_gradients(optimizer, loss)
+        if not (pairs or for_tables):
             raise JobError("the loss depends on no trainable variable")
-        gradients, variables = zip(*pairs, strict=True)
+        gradients, variables = [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
 
         def apply(applied: list[Any]) -> tf.Operation:
+            if not variables:
+                return tf.assign_add(step, 1).op
             return optimizer.apply_gradients(zip(applied, variables, strict=True), step)
 
         is_stock = type(optimizer).__module__.rpartition(".")[0] == "tensorflow.python.training"
-        return update.train_op(context.current(), gradients, variables, apply, sums_duplicates=is_stock)
+        return update.train_op(context.current(), gradients, variables, apply, is_stock, for_tables)
 
     def report(self, **metrics: float) -> None:
         """Add numbers to the run's result."""

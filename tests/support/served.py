@@ -70,7 +70,8 @@ class Served(in_process.Run):
         with contextlib.ExitStack() as stack:
             stack.enter_context(in_process.flags(ckp_dir=self.info.ckp_dir, **flags))
             stack.enter_context(mock.patch.object(failure, "halt", in_process.raise_error))
-            stack.enter_context(mock.patch.object(context, "current", lambda: getattr(own, "task", self.workers[0])))
+            for name in ("current", "find_current"):
+                stack.enter_context(mock.patch.object(context, name, lambda: getattr(own, "task", self.workers[0])))
             for owner, name in _PATCHED:
                 stack.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
             tf_patches.install(self.workers[0], servers[0].target, lambda: None)

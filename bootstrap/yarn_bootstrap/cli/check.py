@@ -25,6 +25,12 @@ def run(args: argparse.Namespace) -> int:
     return result["exit_code"]
 
 
+def _table_line(table: dict[str, Any]) -> str:
+    size = f"{table['row_bytes'] * 1e6 / (1 << 20):,.0f} MiB for a million rows"
+    limit = f"at most {table['max_rows']:,}" if table["max_rows"] else "no max_rows, so add those to the memory below"
+    return f"table {table['name']}: {table['dimension']} numbers in a row, {size}; {limit}"
+
+
 def _text(name: str, result: dict[str, Any]) -> str:
     columns, weights = result["columns"], result["weights"]
     largest = sorted(weights, key=lambda each: -each["bytes"])[:LISTED]
@@ -35,6 +41,7 @@ def _text(name: str, result: dict[str, Any]) -> str:
     lines += [f"weights: {count:,} numbers, {size / (1 << 20):,.1f} MiB"]
     lines += [f"  {each['name']:{width}}  {each['shape']}" for each in weights if each in largest]
     lines += [f"  and {len(weights) - LISTED:,} smaller ones"] * (len(weights) > LISTED)
+    lines += list(map(_table_line, result["tables"]))
     lines += [f"metrics: {', '.join(result['metrics']) or 'none'}", *(f"note: {note}" for note in result["notes"])]
     lines += [f"to ask for: --worker-memory {result['worker_memory']} --ps-memory {result['ps_memory']}"]
     done = (

@@ -39,16 +39,19 @@ def check(config: RunConfig) -> dict[str, Any]:
         return result
     notes = [note for note in status["notes"] if str(temporary) not in note]
     result |= {"steps": status["global_step"], "metrics": status["metrics"], "exported": bool(status["export_dir"])}
-    return (
-        result | {"notes": notes, "columns": found["columns"], "weights": found["weights"]} | _memory(found, config.ps)
-    )
+    result |= {"notes": notes} | {name: found[name] for name in ("columns", "weights", "tables")}
+    return result | _memory(found, config.ps)
 
 
 def _memory(found: dict[str, Any], ps: int) -> dict[str, int]:
-    """In MiB. A weight lives whole on one ps."""
+    """In MiB. A weight lives whole on one ps. An embedding table is spread, and counts only if it has `max_rows`."""
     weights, total = [each["bytes"] for each in found["weights"]], found["variable_bytes"]
     largest_share = max(weights, default=0) / (sum(weights) or 1)
     on_one_ps = total * min(1, 1 / max(ps, 1) + largest_share)
     worker = found["peak_bytes"] + KERAS_COPIES * sum(weights) * found["is_keras"]
-    needs = {"worker_memory": SPARE_MIB + worker / MIB, "ps_memory": BASE_MIB + PS_COPIES * on_one_ps / MIB}
+    rows = sum(each["row_bytes"] * (each["max_rows"] or 0) for each in found["tables"])
+    needs = {
+        "worker_memory": SPARE_MIB + (worker + rows * (not ps)) / MIB,
+        "ps_memory": BASE_MIB + (PS_COPIES * on_one_ps + rows / max(ps, 1)) / MIB,
+    }
     return {name: math.ceil(size / 256) * 256 for name, size in needs.items()}

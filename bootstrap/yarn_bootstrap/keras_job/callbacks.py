@@ -15,6 +15,7 @@ from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.keras_job import callback_state, unsupported
 from yarn_bootstrap.keras_job.csv_log import CsvLog
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
+from yarn_bootstrap.keras_job.keyed_embedding import tables_of
 from yarn_bootstrap.keras_job.train_logs import TrainLogs
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.validation import HOW_TO_GET_IT
@@ -46,6 +47,9 @@ def check(given: Any, model: keras.Model) -> list[stock.Callback]:
                     "Use `on_epoch_end`, whose logs have the val_* metrics, or for the rate a LearningRateSchedule."
                 )
                 unsupported.refuse(f"{method} (in the callback {name})", advice)
+        if getattr(callback, "restore_best_weights", False) and tables_of(model):
+            advice = "It would leave the rows as they are. Use --early_stop, whose best checkpoint has them."
+            unsupported.refuse(f"restore_best_weights (in {name}) together with a KeyedEmbedding", advice)
         sets_rate = isinstance(callback, stock.ReduceLROnPlateau | stock.LearningRateScheduler)
         if sets_rate and unsupported.rate_variable(model.optimizer) is None:
             unsupported.refuse(f"{name} together with a schedule", "Compile the optimizer with a plain rate.")

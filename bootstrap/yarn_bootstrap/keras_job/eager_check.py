@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow.compat.v1 as tf
@@ -10,6 +11,7 @@ import tensorflow.compat.v1 as tf
 from yarn_bootstrap.job_flags import FLAGS
 from yarn_bootstrap.keras_job import step
 from yarn_bootstrap.keras_job.graph_bridge import checkpoint_names
+from yarn_bootstrap.keras_job.keyed_embedding import id_of, tables_of
 from yarn_bootstrap.keras_job.survey import Survey
 from yarn_bootstrap.task import check_mode
 from yarn_bootstrap.training.input import adapters
@@ -22,8 +24,16 @@ def take_step(model: keras.Model, prepare: step.Prepare, data: Dataset, written:
     batch = {
         name: tf.constant(values, specs[name].dtype) for name, values in data._first_rows(FLAGS.batch_size).items()
     }
+    apply, tables = model.optimizer.apply, tables_of(model)
+
+    def apply_to_dense(gradients: Any, weights: Any = None) -> None:
+        pairs = zip(gradients, model.trainable_weights if weights is None else weights, strict=True)
+        if dense := [(gradient, weight) for gradient, weight in pairs if id_of(weight) not in tables]:
+            apply(*zip(*dense, strict=True))
+
     try:
-        step.train(model, prepare(batch))
+        with mock.patch.object(model.optimizer, "apply", apply_to_dense):
+            step.train(model, prepare(batch))
     except tf.errors.UnimplementedError:
         sys.breakpointhook = _pass_over
         Survey(lambda batch: step.dry_step(model, prepare(batch)), specs).refuse_casts_of_text(written)

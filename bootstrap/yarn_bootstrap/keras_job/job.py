@@ -16,10 +16,12 @@ from yarn_bootstrap.job import YarnBootstrap
 from yarn_bootstrap.job_flags import FLAGS, settings, training_flags
 from yarn_bootstrap.keras_job import adapt, agreement, callbacks, eager_check, result, step, tracing, unsupported
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge, eagerly
+from yarn_bootstrap.keras_job.keyed_embedding import tables_of
 from yarn_bootstrap.keras_job.learned import Learned
 from yarn_bootstrap.keras_job.survey import Survey
 from yarn_bootstrap.task import check_mode, context
 from yarn_bootstrap.training import epochs
+from yarn_bootstrap.training.embedding import tables
 from yarn_bootstrap.training.export import DEFAULT_SIGNATURE, Export
 from yarn_bootstrap.training.input import adapters, dataset, stream
 from yarn_bootstrap.training.input.dataset import Dataset, open_data
@@ -104,6 +106,7 @@ class KerasJob(YarnBootstrap):
             raise JobError("the model uses no column of the data")
         train, test = train._select(survey.columns), test and test._select(survey.columns)
         batch = train.shuffle_batch(FLAGS.batch_size, epochs=_epochs())
+        keyed = [tables.add(table) for table in tables_of(model).values()]
         bridge = GraphBridge(model, max(task_id, 0), shares_rate=bool(given) and task_id >= 0)
         loss, train_op, logs = step.training_step(task, bridge, for_training, batch)
         outcome = result.Result(bridge, test, self._prepared, batch)
@@ -121,7 +124,10 @@ class KerasJob(YarnBootstrap):
             while not session.should_stop():
                 logs.add(task, session.run([train_op, logs.sums])[1])
         logs.finish(task)
-        if task_id == 0:
+        if task_id == 0 and keyed:
+            advice = "" if settings.export_dir else " To score with this model, give --export_dir."
+            task.note(f"no .keras file is saved, since it cannot hold a KeyedEmbedding's rows.{advice}")
+        elif task_id == 0:
             task.update(keras_file=outcome.save(task, FLAGS.ckp_dir, learned))
             task.note(f"the Keras model is in {task.state.keras_file}")
 

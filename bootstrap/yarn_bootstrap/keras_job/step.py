@@ -12,9 +12,12 @@ import tensorflow.compat.v1 as tf
 from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.keras_job import tracing, unsupported
 from yarn_bootstrap.keras_job.graph_bridge import GraphBridge
+from yarn_bootstrap.keras_job.keyed_embedding import id_of, table_optimizer, tables_of
 from yarn_bootstrap.keras_job.train_logs import TrainLogs
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training import update
+from yarn_bootstrap.training.embedding.pushes import TableGradients
+from yarn_bootstrap.training.embedding.tables import check_lookups
 
 Batch = Mapping[str, tf.Tensor]
 Prepare = Callable[[Batch], tuple[Any, Any, Any]]  # inputs, labels, sample weights or None
@@ -145,16 +148,27 @@ def training_step(
     loss, gradients, logs.sums = bridge.call(differentiate, batch)
     if len(model.trainable_weights) != count or not all(map(bridge.is_shared, trained)):
         unsupported.refuse("weights that are made later, or outside the model", "Make them in a layer's `build`.")
+    tables, for_tables = tables_of(model), None
+    pairs = list(zip(gradients, trained, strict=True))
+    if keyed := {tables[id_of(weight)]: gradient for gradient, weight in pairs if id_of(weight) in tables}:
+        check_lookups(tf.get_default_graph())
+        rate = bridge.call(lambda _: tf.convert_to_tensor(optimizer.learning_rate), (), effects=False)
+        for_tables = TableGradients(keyed, table_optimizer(optimizer, rate, next(iter(keyed)).spec.name))
+        gradients, trained = ([pair[at] for pair in pairs if id_of(pair[1]) not in tables] for at in range(2))
     _suit_to_ps(optimizer, bridge)
 
     def applied_once(applied: list[Any]) -> tf.Tensor:
-        optimizer.apply(list(map(_shaped, applied, trained)), trained)
+        if trained:
+            optimizer.apply(list(map(_shaped, applied, trained)), trained)
+        else:  # a schedule counts by it
+            optimizer._iterations.assign_add(1)
         return tf.constant(1, tf.int64)
 
     def apply(applied: list[Any]) -> tf.Operation:
         return tf.train.get_global_step().assign_add(bridge.call(applied_once, applied), read_value=False)
 
-    return loss, update.train_op(task, gradients, list(map(bridge.copy_of, trained)), apply), logs
+    copies = list(map(bridge.copy_of, trained))
+    return loss, update.train_op(task, gradients, copies, apply, for_tables=for_tables), logs
 
 
 def call(model: keras.Model, inputs: Any, training: bool) -> Any:

@@ -18,6 +18,7 @@ from yarn_bootstrap.errors import DataError, JobError
 from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.keras_job import learned_store
 from yarn_bootstrap.keras_job.graph_bridge import checkpoint_names
+from yarn_bootstrap.keras_job.keyed_embedding import tables_of
 from yarn_bootstrap.keras_job.learned import Entry, Learned, State
 from yarn_bootstrap.keras_job.row_moves import RowMoves, matching
 from yarn_bootstrap.rundir import init_from
@@ -49,6 +50,9 @@ def load(task: TaskContext, ours: Learned, uri: str, graph: tf.Graph) -> None:
             ours.replace(entry, layer["value"], uri)
         variables += entry.layer.weights if number in others and entry.kind == "Normalization" else []
     if is_file:
+        misfits += [
+            f"the table {table.spec.name} is in no {init_from.KERAS} file" for table in tables_of(ours.model).values()
+        ]
         warm_start.settle(task, uri, misfits + unmatched, loaded + len(moved) - len(unmatched))
         graph.add_to_collection(warm_start.LOADED, uri)
     else:

@@ -37,6 +37,13 @@ class RestartStatus(TypedDict):
     seconds: float | None  # until training went on
 
 
+class TableStatus(TypedDict):
+    rows: int  # that it has now, on all ps
+    bytes: int  # of their keys, their numbers and the optimizer's state
+    admitted: int  # rows so far, with those that it started from
+    evicted: int  # rows so far
+
+
 class Status(TypedDict):
     """A plain dict. Keys that are not required are there once the run has a supervisor, or a record."""
 
@@ -58,6 +65,7 @@ class Status(TypedDict):
     advice: str | None  # what to change, if one thing took most of the time
     metrics: dict[str, float]  # of the last evaluation, and what the job reported
     gauges: dict[str, float]  # the latest measures during training, such as train_accuracy
+    tables: dict[str, TableStatus]  # each EmbeddingTable and KeyedEmbedding, by name
     restarts: int  # of tasks, and of the application master
     restart_log: list[RestartStatus]  # the last 1,000, oldest first
     notes: list[str]  # such as where the run resumed from, or what memory to ask for

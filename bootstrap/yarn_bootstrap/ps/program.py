@@ -27,6 +27,7 @@ class Program:
         self._feeds = [tensor._as_tf_output() for tensor in fed]
         self._fetches = [graph.get_tensor_by_name(name)._as_tf_output() for name in fetches]
         self._targets = [graph.get_operation_by_name(TARGET)._c_op]
+        self._is_empty = not (fetches or graph.get_operation_by_name(TARGET).control_inputs)
         self._ranks = [shape.rank for _, shape in self._kinds]
 
     def checked(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -41,5 +42,7 @@ class Program:
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Not through a callable, which on a server copies each array into a protobuf."""
+        if self._is_empty:  # on a ps that has only rows of embedding tables
+            return []
         feeds = dict(zip(self._feeds, arrays, strict=True))
         return list(map(np.asarray, self._session._call_tf_sessionrun(None, feeds, self._fetches, self._targets, None)))

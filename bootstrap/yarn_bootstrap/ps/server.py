@@ -6,6 +6,8 @@
 | `run` | runs one on the call's arrays, and returns what it fetches |
 | `arrive` | runs `side` at once, `update` on the round's mean gradients, and then `pull` |
 | `decisions` | tells another ps which workers made up the rounds |
+
+`embedding/service.py` has the calls about embedding tables, and their part of `run` and `arrive`.
 """
 
 import hashlib
@@ -23,8 +25,10 @@ import tensorflow.compat.v1 as tf
 from google.protobuf.message import DecodeError
 
 from yarn_bootstrap.errors import BootstrapError, JobError
+from yarn_bootstrap.protocol.messages import PS
 from yarn_bootstrap.ps import wire
 from yarn_bootstrap.ps.client import Client
+from yarn_bootstrap.ps.embedding import service
 from yarn_bootstrap.ps.means import combined
 from yarn_bootstrap.ps.program import Program
 from yarn_bootstrap.ps.rounds import Arrival, Rounds
@@ -42,6 +46,7 @@ class _Load:
     inputs: list[np.ndarray]
     pull: Program
     ids: list[np.ndarray]
+    tables: service.Step
     answer: list[np.ndarray] | None = None
     applied_at: float = 0.0
 
@@ -53,7 +58,8 @@ class Server:
         self._task, self._target, self._listener, self._admits = task, target, listener, admits
         self._programs: weakref.WeakValueDictionary[bytes, Program] = weakref.WeakValueDictionary()
         self._loading = threading.Lock()
-        self._rounds = Rounds(_apply, task.barrier.members, self._ask_leader)
+        self._tables = service.Service(task, task.index, len((task.cluster or {})[PS]))
+        self._rounds = Rounds(self._apply, task.barrier.members, self._ask_leader)
         self._leader_index = 0
         self._leader: Client | None = None
 
@@ -97,8 +103,9 @@ class Server:
     def _answer(self, programs: list[Program], head: wire.Head, arrays: list[np.ndarray]) -> wire.Message:
         match head["call"]:
             case "run":
-                program = programs[head["program"]]
-                return {"round": self._rounds.number}, program.run(program.checked(arrays))
+                program, (arrays, tables) = programs[head["program"]], self._tables.split(head, arrays)
+                self._tables.apply([tables])  # before the global step counts it
+                return {"round": self._rounds.number}, program.run(program.checked(arrays)) + tables.rows()
             case "arrive":
                 return self._arrive(programs, head, arrays)
             case "load":
@@ -106,6 +113,8 @@ class Server:
                 return {"program": len(programs) - 1}, []
             case "decisions":
                 return {"decisions": self._rounds.decisions(head["known"])}, []
+            case str(call) if call.startswith(service.PREFIX):
+                return self._tables.answer(head, arrays)
         raise ValueError("there is no such call")
 
     def _load(self, definition: bytes, feeds: list[str], fetches: list[str]) -> Program:
@@ -119,36 +128,38 @@ class Server:
     def _arrive(self, programs: list[Program], head: wire.Head, arrays: list[np.ndarray]) -> wire.Message:
         """The arrays are those of `side`, then those of `update`, whose last ones are the ids for `pull`."""
         update, kinds, fetched = programs[head["update"]], head["kinds"], []
+        arrays, tables = self._tables.split(head, arrays)
         if head["side"] is not None:
             side, count = programs[head["side"]], head["side_inputs"]
             fetched, arrays = side.run(side.checked(arrays[:count])), arrays[count:]
         arrays = update.checked(arrays)
-        load = _Load(
-            head["examples"], update, kinds, arrays[: len(kinds)], programs[head["pull"]], arrays[len(kinds) :]
-        )
+        inputs, ids = arrays[: len(kinds)], arrays[len(kinds) :]
+        load = _Load(head["examples"], update, kinds, inputs, programs[head["pull"]], ids, tables)
         arrival, arrived_at = Arrival(int(head["worker"]), load, head["round"], head["quorum"]), time.monotonic()
         self._leader_index = head["leader"]
         (self._rounds.lead if head["leader"] == self._task.index else self._rounds.follow)(arrival)
         if arrival.error:
             raise arrival.error
         news = {"round": arrival.round, "counted": arrival.counted, "waited": max(0, load.applied_at - arrived_at)}
-        return news, fetched + (load.pull.run(load.pull.checked(load.ids)) if load.answer is None else load.answer)
+        pulled = load.pull.run(load.pull.checked(load.ids)) if load.answer is None else load.answer
+        return news, fetched + pulled + tables.rows()
 
     def _ask_leader(self, known: int) -> Any:
         self._leader = self._leader or Client(self._task, self._leader_index)
         return self._leader.call({"call": "decisions", "known": known})[0]["decisions"]
 
-
-def _apply(arrivals: list[Arrival]) -> None:
-    loads: list[_Load] = [arrival.load for arrival in arrivals]
-    first, now, total = loads[0], time.monotonic(), sum(load.examples for load in loads)
-    if any(load.kinds != first.kinds for load in loads):
-        raise JobError("under --update sync all workers must build the same update, and these differ")
-    weights = [load.examples / total for load in loads]
-    columns = zip(*(load.inputs for load in loads), strict=True)
-    means = [combined(kind, arrays, weights) for kind, arrays in zip(first.kinds, columns, strict=True)]
-    first.answer = first.update.run([*means, *first.ids])
-    for load in loads:
-        load.applied_at = now
-        if load.pull is first.pull and not load.ids:
-            load.answer = first.answer
+    def _apply(self, arrivals: list[Arrival]) -> None:
+        loads: list[_Load] = [arrival.load for arrival in arrivals]
+        first, now, total = loads[0], time.monotonic(), sum(load.examples for load in loads)
+        shapes = [(load.kinds, [shard for shard, _ in load.tables.gradients]) for load in loads]
+        if any(each != shapes[0] for each in shapes):
+            raise JobError("under --update sync all workers must build the same update, and these differ")
+        weights = [load.examples / total for load in loads]
+        columns = zip(*(load.inputs for load in loads), strict=True)
+        means = [combined(kind, arrays, weights) for kind, arrays in zip(first.kinds, columns, strict=True)]
+        self._tables.apply([load.tables for load in loads], weights)
+        first.answer = first.update.run([*means, *first.ids])
+        for load in loads:
+            load.applied_at = now
+            if load.pull is first.pull and not load.ids:
+                load.answer = first.answer

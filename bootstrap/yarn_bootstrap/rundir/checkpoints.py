@@ -1,7 +1,8 @@
 """The files of the checkpoints in a folder, and the commit marker that makes each one count. Needs no TensorFlow.
 
 The marker, `model.ckpt-STEP.commit`, is JSON with the format's version, each file's size and the data position.
-Its `attachment`, if it has one, names a file in the same folder that is part of the model.
+Its `attachment`, if it has one, names a file in the same folder that is part of the model. One that has
+`tables` is of version 2, so that a release which would leave them out refuses it.
 """
 
 import math
@@ -13,7 +14,7 @@ from yarn_bootstrap import storage
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.storage import documents
 
-VERSION = 1
+VERSION, VERSION_WITH_TABLES = 1, 2
 # In a --ckp_dir: the best one, one whose weights a callback has set, and two kinds of state that they rest on.
 FOLDERS = BEST, RESULT, STATISTICS, CALLBACKS = "best", "result", "_statistics", "_callbacks"
 _NAME = re.compile(r"model\.ckpt-(\d+)(\.commit|\.damaged|\.meta|\.index|\.data-\d+-of-\d+|_temp)")
@@ -51,12 +52,12 @@ def unfinished(found: Mapping[int, Mapping[str, int]]) -> dict[int, list[str]]:
     }
 
 
-def read(prefix: str, files: Mapping[str, int] | None = None) -> dict[str, Any]:
+def read(prefix: str, files: Mapping[str, int] | None = None, suffix: str = ".commit") -> dict[str, Any]:
     """Raises DataError if the marker is damaged, or if `files` are given and are not those that it lists."""
     try:
-        marker = documents.read(prefix + ".commit", VERSION)
+        marker = documents.read(prefix + suffix, VERSION_WITH_TABLES)
     except DataError as error:
         raise DataError(f"its commit marker cannot be read: {error.__cause__}") from error
-    if files and (wrong := [suffix for suffix, size in marker["files"].items() if files.get(suffix) != size]):
+    if files and (wrong := [name for name, size in marker["files"].items() if files.get(name) != size]):
         raise DataError(f"its {wrong[0]} file is missing or has the wrong size")
     return marker

@@ -11,8 +11,9 @@ FILE = "history.json"  # in the run's folder of logs
 POINTS = 1000
 RATE_POINTS = 3  # that a rate is taken over, since heartbeats do not keep time with the points
 LOSS, EXAMPLES, STEPS = "loss", "examples a second", "steps a second"
+TABLES = 12  # that are charted, the largest first
 
-Point = dict[str, Any]  # "time", "step", and "values" by name
+Point = dict[str, Any]  # "time", "step", "values" by name, and perhaps the status's "tables"
 
 
 class History:
@@ -41,7 +42,9 @@ class History:
         self._counted.append((now, step, examples))
         self._metrics = measured
         finite = {name: float(f"{value:.6g}") for name, value in values.items() if math.isfinite(value)}
-        points = [*self.points, {"time": round(now, 2), "step": step, "values": finite}]
+        tables = dict(sorted(status["tables"].items(), key=lambda pair: -pair[1]["bytes"])[:TABLES])
+        point = {"time": round(now, 2), "step": step, "values": finite}
+        points = [*self.points, point | {"tables": tables} if tables else point]
         if len(points) > POINTS:
             pairs = zip(points[:-1:2], points[1::2], strict=False)
             thinned = [late | {"values": early["values"] | late["values"]} for early, late in pairs]

@@ -46,6 +46,7 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
         "advice": time_breakdown.advice(spent) if outcome else None,
         "metrics": dict(totals.metrics),
         "gauges": dict(totals.gauges),
+        "tables": totals.tables(),
         "restarts": count,
         "restart_log": restarts[-RESTARTS_KEPT:],
         "notes": notes,

@@ -4,8 +4,10 @@ import resource
 
 import tensorflow.compat.v1 as tf
 
+from yarn_bootstrap.ps.embedding.memory import row_memory
 from yarn_bootstrap.task.check_mode import Check
 from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training.embedding.tables import graph_tables
 from yarn_bootstrap.training.input.stream import inputs_of
 
 
@@ -15,7 +17,8 @@ def record(check: Check, task: TaskContext, graph: tf.Graph) -> None:
 
     variables, read = graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES), inputs_of(task)
     trainable = {each.op.name for each in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
-    weights = [each for each in variables if each.op.name in (check.labels or trainable)]
+    weights = [each for each in variables if each.op.name in (check.labels or trainable) and size(each)]
+    specs = [table.spec for table in tables.by_name.values()] if (tables := graph_tables(graph)) else []
     check.add(
         columns={
             name: {"type": kind, "read": any(name in each.features for each in read)}
@@ -24,6 +27,10 @@ def record(check: Check, task: TaskContext, graph: tf.Graph) -> None:
         weights=[
             {"name": check.labels.get(each.op.name, each.op.name), "shape": each.shape.as_list(), "bytes": size(each)}
             for each in weights
+        ],
+        tables=[
+            {"name": spec.name, "dimension": spec.width, "row_bytes": row_memory(spec), "max_rows": spec.max_rows}
+            for spec in specs
         ],
         variable_bytes=sum(map(size, variables)),
         is_keras=bool(check.labels),

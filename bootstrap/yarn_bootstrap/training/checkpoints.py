@@ -10,9 +10,12 @@ from yarn_bootstrap.errors import DataError, JobError
 from yarn_bootstrap.protocol.coordinator import Position
 from yarn_bootstrap.protocol.messages import Fault
 from yarn_bootstrap.rundir import checkpoints
-from yarn_bootstrap.rundir.checkpoints import VERSION
+from yarn_bootstrap.rundir.checkpoints import VERSION, VERSION_WITH_TABLES
+from yarn_bootstrap.rundir.table_files import SavedTables
 from yarn_bootstrap.storage import documents
 from yarn_bootstrap.task import failure
+from yarn_bootstrap.training.embedding import saving
+from yarn_bootstrap.training.embedding.tables import Tables, graph_tables
 from yarn_bootstrap.training.graph import ops_behind
 
 WRITE_ATTEMPTS = 2  # the storage layer has already retried each of them
@@ -73,6 +76,8 @@ class Checkpoints:
                 named = "; ".join(misfits[:10])
                 raise JobError(f"{prefix} is of another model: {named}.\n  Use another --ckp_dir.") from error
             raise DataError(failure.last_line(error)) from error
+        if tables := graph_tables(session.graph):
+            saving.restore(tables, prefix, saving.stored(prefix))
 
     def save(
         self,
@@ -80,10 +85,12 @@ class Checkpoints:
         read_place: Callable[[], tuple[int, Position]],
         final: bool,
         check: Callable[[], None] = lambda: None,
+        is_chained: bool = True,
     ) -> str:
         """`read_place` gives the step and the data position. The variables are taken just after, so neither is ahead.
 
         `check` raises if the variables are unfit. It comes after the writing, since training goes on meanwhile.
+        With `is_chained`, an embedding table may write only what has changed since the last such save.
         """
         found = checkpoints.sizes(self._folder)
         if any((unfinished := checkpoints.unfinished(found)).values()):  # now, since their room may be needed
@@ -104,6 +111,8 @@ class Checkpoints:
                 if failure.classify(error) == Fault.ERROR:  # otherwise the storage is away
                     _discard(prefix, checkpoints.sizes(self._folder).get(step, ()))
                 raise
+        if tables := graph_tables(session.graph):
+            saved_tables = self._write_tables(tables, step, checkpoints.committed(found), is_chained)
         found = checkpoints.sizes(self._folder)
         files = {suffix: size for suffix, size in found[step].items() if suffix.startswith((".index", ".data"))}
         marker = {"step": step, "final": final, "files": files, "position": position}
@@ -111,10 +120,36 @@ class Checkpoints:
         for attachment in session.graph.get_collection(Attachment):
             attachment.put(self._folder)
             marker["attachment"] = attachment.name
-        documents.write(prefix + ".commit", VERSION, marker)
+        marker |= {"tables": saved_tables} if tables else {}
+        documents.write(prefix + ".commit", VERSION_WITH_TABLES if tables else VERSION, marker)
         found[step][".commit"] = 0
         self._prune(found)
+        if tables:
+            tables.checkpoint = prefix
+            saving.prune(self._folder)
         return prefix
+
+    def _write_tables(self, tables: Tables, step: int, committed: list[int], is_chained: bool) -> SavedTables:
+        """Also if the step has its checkpoint: one ps may have counted that step before another had applied it."""
+        try:
+            before = saving.stored(self._prefix(committed[-1])) if committed else {}
+        except DataError as error:
+            self._warn(f"the tables are saved in full, because {self._prefix(committed[-1])} is damaged: {error}")
+            before = {}
+        try:
+            return saving.save(tables, self._folder, step, before, is_chained)
+        except JobError as error:
+            self._fence()
+            if step not in committed:
+                _discard(self._prefix(step), checkpoints.sizes(self._folder).get(step, ()))
+            saving.prune(self._folder)
+            raise self._disk_full(str(error)) if isinstance(error, saving.DiskFull) else error from None
+
+    def _disk_full(self, cause: str) -> JobError:
+        return JobError(
+            f"cannot save a checkpoint in {self._folder}: its disk or quota is full ({cause}).\n"
+            "  Make room, lower --keep_checkpoints, or give another --ckp_dir. The earlier checkpoints are whole."
+        )
 
     def replace(self, session: tf.Session, step: int, position: Position) -> str:
         """Save the folder's only one. Those of this step or a later one are from before a roll-back, and go first."""
@@ -122,7 +157,7 @@ class Checkpoints:
             if later >= step:
                 self._fence()
                 _discard(self._prefix(later), sorted(files))
-        return self.save(session, lambda: (step, position), final=False)
+        return self.save(session, lambda: (step, position), final=False, is_chained=False)
 
     def _write(self, session: tf.Session, prefix: str, step: int) -> None:
         """The step is fed, since the variable moves on while the workers train."""
@@ -135,11 +170,7 @@ class Checkpoints:
                 return
             except tf.errors.OpError as error:
                 if failure.is_disk_full(error):
-                    raise JobError(
-                        f"cannot save a checkpoint in {self._folder}: its disk or quota is full"
-                        f" ({failure.last_line(error)}).\n  Make room, lower --keep_checkpoints, or give another"
-                        " --ckp_dir. The earlier checkpoints are whole."
-                    ) from error
+                    raise self._disk_full(failure.last_line(error)) from error
                 if attempt == WRITE_ATTEMPTS or not isinstance(error, tf.errors.DeadlineExceededError):
                     raise
                 self._warn(f"writing {prefix} broke off, and starts again: {failure.last_line(error)}")

@@ -6,12 +6,14 @@ from collections.abc import Callable
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.errors import DataError, JobError
 from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.rundir import checkpoints
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.best_metric import BestMetric
 from yarn_bootstrap.training.checkpoints import Checkpoints
+from yarn_bootstrap.training.embedding import saving
+from yarn_bootstrap.training.embedding.tables import graph_tables
 
 POLL_SECONDS = 0.2
 MOST_NANS = 100
@@ -49,7 +51,7 @@ def watch_checkpoints(
                     report_best(task, step, metrics)
                 if has_run_out(task, tracker, step, metrics, last):
                     task.update(early_stop=True)
-            elif last:
+            elif last and prefix == measured:
                 task.progress.evaluated()
                 return True
             else:
@@ -73,11 +75,15 @@ def has_run_out(task: TaskContext, tracker: BestMetric, step: int, metrics: dict
 
 
 def _load(session: tf.Session, saver: tf.train.Saver, prefix: str) -> bool:
-    """False if the checkpoint was pruned meanwhile, in which case there is a newer one."""
+    """False if the checkpoint was pruned or saved again meanwhile, in which case there is a newer one."""
+    tables, saved = graph_tables(session.graph), None
     try:
         saver.restore(session, prefix)
-    except (tf.errors.NotFoundError, ValueError):
-        if storage.stat(prefix + ".commit"):
+        if tables:
+            saved = checkpoints.read(prefix)["tables"]
+            saving.restore(tables, prefix, saved)
+    except (tf.errors.NotFoundError, ValueError, FileNotFoundError, DataError):
+        if storage.stat(prefix + ".commit") and (not saved or saved == saving.stored(prefix)):
             raise
         return False
     return True

@@ -15,6 +15,9 @@ from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.rundir import exports, record
 from yarn_bootstrap.storage import documents, staging
 from yarn_bootstrap.task import context
+from yarn_bootstrap.training.embedding import serving
+from yarn_bootstrap.training.embedding.keyed_table import KeyedTable
+from yarn_bootstrap.training.embedding.tables import graph_tables
 from yarn_bootstrap.training.serving_graph import REF_VARIABLES, ServingGraph
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -66,6 +69,8 @@ class Export:
 
         A run exports a checkpoint only once, however often its chief restarts. `features` gives `predict` the defaults.
         """
+        if self._part.keyed_tables and getattr(graph_tables(session.graph), "checkpoint", "") != checkpoint_prefix:
+            raise JobError("only `self.session` can export a model that has an embedding table: give it the Export")
         task = context.find_current()
         origin = {"run": task and task.run_info.run_id, "checkpoint": checkpoint_prefix}
         storage.makedirs(export_dir)
@@ -100,6 +105,8 @@ class Export:
             for op in part.variables:
                 variable = make(self._values[op.name])
                 given[op.outputs[0].name] = variable.value() if op.type in REF_VARIABLES else variable.handle
+            for name, spec in part.table_variables.items():
+                given[name] = make(_Value(name, spec.dtype, spec.shape)).value()
             scope = graph.unique_name("model", mark_as_used=False)
             tf.import_graph_def(part.graph_def, {part.inlets[n]: tensor for n, tensor in given.items()}, name=scope)
 
@@ -128,7 +135,7 @@ class Export:
                 assets_collection=list(map(copy_of, part.assets)),
                 main_op=tf.group(initializers) if initializers else None,
                 strip_default_attrs=True,
-                saver=_Copier(made, values, checkpoint),
+                saver=_Copier(made, values, checkpoint, part.keyed_tables),
             )
             builder.save()
 
@@ -147,9 +154,11 @@ def _removing(stage: staging.Stage) -> Iterator[staging.Stage]:
 class _Copier(tf.train.Saver):
     """Saves by copying from a checkpoint, a shard at a time, so that the chief need never hold the whole model."""
 
-    def __init__(self, variables: Mapping[str, tf.Variable], values: Sequence[_Value], checkpoint: str) -> None:
+    def __init__(
+        self, variables: Mapping[str, tf.Variable], values: Sequence[_Value], checkpoint: str, tables: list[KeyedTable]
+    ) -> None:
         super().__init__(dict(variables), allow_empty=True)
-        self._values, self._checkpoint = values, checkpoint
+        self._values, self._checkpoint, self._tables = values, checkpoint, tables
 
     def save(self, session: tf.Session, prefix: str, **_: Any) -> None:
         shards = {f"{prefix}_temp/part-{index}": shard for index, shard in enumerate(_shards(self._values))}
@@ -161,6 +170,9 @@ class _Copier(tf.train.Saver):
                         prefix=name, tensor_names=keys, shape_and_slices=[""] * len(keys), tensors=tensors
                     )
                 )
+        for pieces in (each for number, table in enumerate(self._tables) for each in serving.pieces(table, number)):
+            shards[name := f"{prefix}_temp/part-{len(shards)}"] = []
+            serving.write(name, pieces)
         if shards:
             with tf.Session(graph=tf.Graph()) as scratch:
                 scratch.run(tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=list(shards), destination_prefix=prefix))

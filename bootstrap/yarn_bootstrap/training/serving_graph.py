@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.training.embedding import serving
+from yarn_bootstrap.training.embedding.keyed_table import lookup_of
 from yarn_bootstrap.training.graph import reach, sources
 
 REF_VARIABLES = ("Variable", "VariableV2")
@@ -15,7 +17,7 @@ _PASS_A_REF = ("RefSwitch", "RefEnter", "RefIdentity", "RefMerge", "RefExit", "R
 
 
 class ServingGraph:
-    """The operations behind `outputs`, with no devices. Features and variables are left open, as `inlets`."""
+    """The operations behind `outputs`, with no devices. Features, variables and tables are left open, as `inlets`."""
 
     def __init__(self, batch: Mapping[str, tf.Tensor], outputs: Mapping[str, tf.Tensor]) -> None:
         graph = next(iter(outputs.values())).graph
@@ -38,10 +40,15 @@ class ServingGraph:
 
         tensors = [*self.features.values(), *(op.outputs[0] for op in self.variables)]
         self.inlets = {tensor.name: f"inlet__{index}" for index, tensor in enumerate(tensors)}
+        self._lookups = {op.name: each.table for op in sorted(ops, key=lambda op: op._id) if (each := lookup_of(op))}
+        self.keyed_tables = list(dict.fromkeys(self._lookups.values()))
+        self._stored = {table: serving.variables(table, number) for number, table in enumerate(self.keyed_tables)}
+        self.table_variables = {name: spec for some in self._stored.values() for name, spec in some.items()}
+        self.inlets |= {name: f"inlet__{name}" for name in self.table_variables}
         self.graph_def = self._cut(graph.as_graph_def(), {op.name for op in ops.difference(self.variables)})
-        for tensor in tensors:
-            inlet = self.graph_def.node.add(name=self.inlets[tensor.name], op="Placeholder")
-            inlet.attr["dtype"].type = tensor.dtype.base_dtype.as_datatype_enum
+        for name, each in ({tensor.name: tensor for tensor in tensors} | self.table_variables).items():
+            inlet = self.graph_def.node.add(name=self.inlets[name], op="Placeholder")
+            inlet.attr["dtype"].type = each.dtype.base_dtype.as_datatype_enum
 
     def features_behind(self, outputs: Collection[tf.Tensor]) -> list[str]:
         ops = self._behind(tensor.op for tensor in outputs if tensor.name not in self._features)
@@ -51,10 +58,20 @@ class ServingGraph:
         return names
 
     def _behind(self, ends: Iterable[tf.Operation]) -> set[tf.Operation]:
-        return reach(ends, lambda op: [] if op.type in _VARIABLES else sources(_checked(op), self._features))
+        def before(op: tf.Operation) -> list[tf.Operation]:
+            if lookup_of(op):
+                return [] if op.inputs[1].name in self._features else [op.inputs[1].op]
+            return [] if op.type in _VARIABLES else sources(_checked(op), self._features)
+
+        return reach(ends, before)
 
     def _cut(self, whole: tf.GraphDef, kept: Collection[str]) -> tf.GraphDef:
-        part = tf.GraphDef(node=[node for node in whole.node if node.name in kept], versions=whole.versions)
+        part = tf.GraphDef(versions=whole.versions)
+        for node in (node for node in whole.node if node.name in kept):
+            if table := self._lookups.get(node.name):
+                part.node.extend(serving.search_nodes(node, *(self.inlets[name] for name in self._stored[table])))
+            else:
+                part.node.append(node)
         for node in part.node:
             node.op = node.op.removeprefix("Ref") if node.op in _PASS_A_REF else node.op
             inputs = [name for name in node.input if name[0] != "^" or name[1:] in kept]

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.errors import JobError
@@ -13,6 +14,7 @@ from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training import epochs, evaluator
 from yarn_bootstrap.training import validation as validations
 from yarn_bootstrap.training.chief_hook import ChiefHook
+from yarn_bootstrap.training.embedding.tables import check_lookups, graph_tables
 from yarn_bootstrap.training.evaluation import Evaluation
 from yarn_bootstrap.training.export import Export
 from yarn_bootstrap.training.input import stream
@@ -54,6 +56,16 @@ def refuse_unused_selection(task: TaskContext) -> None:
         )
 
 
+def _open_tables(task: TaskContext, rule: UpdateRule | None) -> None:
+    check_lookups(tf.get_default_graph())
+    if not (tables := graph_tables()):
+        return
+    if not rule:
+        raise JobError("only `self.minimize` trains an EmbeddingTable, and this job makes its training op without it")
+    rule.feeds = (rule.feeds or {}) | {tables.training: np.array(True)}
+    tables.open(task)
+
+
 @contextlib.contextmanager
 def training_session(
     task: TaskContext,
@@ -79,6 +91,7 @@ def training_session(
     validation = validations.find(task, evaluation)
     needs_evaluator = bool(settings.early_stop and task.run_info.config.evaluator)
     task.update(managed_session=True, in_session=True, last_step=last_step, needs_evaluator=needs_evaluator)
+    _open_tables(task, rule)
     if task.role == EVALUATOR and evaluation:
         measure = validation.measure if validation and validations.goes_by_validation() else evaluation.run
         if validation and not validations.goes_by_validation():

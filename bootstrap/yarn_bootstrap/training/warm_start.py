@@ -11,9 +11,12 @@ from yarn_bootstrap.errors import DataError, JobError, UsageError
 from yarn_bootstrap.job_flags import FLAGS, settings
 from yarn_bootstrap.protocol.messages import INIT_KEY
 from yarn_bootstrap.rundir import checkpoints, init_from, record
+from yarn_bootstrap.rundir.table_files import SavedTables
 from yarn_bootstrap.task import failure
 from yarn_bootstrap.task.context import TaskContext
 from yarn_bootstrap.training.checkpoints import compare
+from yarn_bootstrap.training.embedding import saving
+from yarn_bootstrap.training.embedding.tables import graph_tables
 
 LOADED = "yarn_bootstrap_warm_start"  # a collection that is not empty if the initial values are the earlier model's
 NAMED = 20
@@ -66,12 +69,18 @@ class WarmStart:
 
     def __init__(self, task: TaskContext) -> None:
         self._prefix, self._saver = None if tf.get_collection(LOADED) else source(task), None
+        self._tables, self._saved_tables = graph_tables(), SavedTables()
         if self._prefix and self._prefix.endswith(init_from.KERAS):
             raise UsageError(f"only a KerasJob can start from {self._prefix}. Name a checkpoint directory.")
         if self._prefix:
             preset = next(iter(tf.get_collection(Preset)), Preset())
             fitting, misfits = _compare(self._prefix, preset.names)
-            settle(task, self._prefix, [*preset.misfits, *misfits], preset.loaded + len(fitting))
+            if self._tables:
+                saved = saving.stored(self._prefix)
+                names, unfit = saving.compare(self._tables, saved, settings.init_optimizer)
+                self._saved_tables, misfits = {name: saved[name] for name in names}, misfits + unfit
+            loaded = preset.loaded + len(fitting) + len(self._saved_tables)
+            settle(task, self._prefix, [*preset.misfits, *misfits], loaded)
             self._saver = tf.train.Saver(fitting, sharded=True, allow_empty=True)
 
     def load(self, session: tf.Session) -> None:
@@ -80,6 +89,11 @@ class WarmStart:
                 self._saver.restore(session, self._prefix)
         except (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.NotFoundError) as error:
             raise DataError(f"--init_from: {self._prefix} is damaged: {failure.last_line(error)}") from error
+        try:
+            if self._prefix and self._tables:
+                saving.load(self._tables, self._prefix, self._saved_tables, settings.init_optimizer, is_resumed=False)
+        except DataError as error:
+            raise DataError(f"--init_from: {self._prefix} is damaged: {error}") from error
 
 
 def _compare(prefix: str, preset: Collection[str]) -> tuple[list[object], list[str]]:

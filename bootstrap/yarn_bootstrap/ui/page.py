@@ -13,6 +13,7 @@ from yarn_bootstrap.rundir.logs import Line
 from yarn_bootstrap.ui import charts
 
 OTHER_CHARTS = 9
+TABLE_CHARTS = {"rows": "Table rows", "bytes": "Table MiB", "admitted": "Rows admitted", "evicted": "Rows evicted"}
 LOG_CHARACTERS = 1 << 20  # of all tasks together
 
 Tails = Mapping[tuple[str, int], Sequence[Line]]
@@ -85,8 +86,18 @@ def _charts(status: Status, points: Sequence[history.Point], started: float) -> 
             groups.setdefault(_group_of(name), {}).setdefault(name, []).append((point["time"] - started, value))
     seconds = max(4, points[-1]["time"] - started if points else 0)
     marks = [restart["time"] - started for restart in status["restart_log"]]
-    shown = list(groups.items())[: 3 + OTHER_CHARTS]
+    shown = [*list(groups.items())[: 3 + OTHER_CHARTS], *_table_series(points, started).items()]
     return _tag("section", *(_Markup(charts.line_chart(title, series, seconds, marks)) for title, series in shown))
+
+
+def _table_series(points: Sequence[history.Point], started: float) -> dict[str, dict[str, list[tuple[float, float]]]]:
+    groups: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for point in points:
+        for name, table in point.get("tables", {}).items():
+            for key, title in TABLE_CHARTS.items():
+                value = table[key] / (1 << 20) if key == "bytes" else table[key]
+                groups.setdefault(title, {}).setdefault(name, []).append((point["time"] - started, value))
+    return groups
 
 
 def _group_of(name: str) -> str:

@@ -62,6 +62,9 @@ def summary(status: Status) -> str:
     rows["dropped batches"] = status["dropped_batches"]
     rows["restarts"] = status["restarts"]
     rows |= {name.replace("_", " "): f"{value:.4f}" for name, value in status["metrics"].items()}
+    for name, table in status.get("tables", {}).items():
+        size = f"{table['bytes'] / (1 << 20):,.1f} MiB"
+        rows[f"table {name}"] = f"{table['rows']:,} rows, {size}, {table['evicted']:,} evicted"
     spent = status.get("time_spent", {})
     rows["time"] = ", ".join(f"{LABELS[name]} {seconds:,.1f} s" for name, seconds in spent.items() if seconds >= 0.05)
     rows["advice"] = status.get("advice")

@@ -1,4 +1,4 @@
-"""Write synthetic click data for the jobs `clicks` and `tabular`: train.parquet, test.parquet and _SUCCESS."""
+"""Write synthetic click data for `clicks`, `tabular` and `recommender`: train.parquet, test.parquet and _SUCCESS."""
 
 import argparse
 import datetime

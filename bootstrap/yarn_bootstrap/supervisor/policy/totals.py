@@ -1,5 +1,6 @@
 """What a run has achieved, over all its tasks and their restarts."""
 
+import collections
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,7 @@ class Totals:
     restarts: list[Restart] = field(default_factory=list)
     first_moved_at: float | None = None
     last_moved_at: float = 0.0
+    _table_shares: dict[Slot, dict[str, dict[str, int]]] = field(default_factory=dict)
     _latest: dict[int, Heartbeat] = field(default_factory=dict)
     _unrecovered: dict[Slot | None, list[Restart]] = field(default_factory=dict)  # by what each waits for
 
@@ -60,6 +62,8 @@ class Totals:
             self.activity = heartbeat.activity
         self.metrics |= {name: value for name, value in heartbeat.metrics.items() if before.metrics.get(name) != value}
         self.gauges |= {name: value for name, value in heartbeat.gauges.items() if before.gauges.get(name) != value}
+        if heartbeat.tables:
+            self._table_shares[heartbeat.role, heartbeat.index] = heartbeat.tables
         for text in heartbeat.notes:
             self.note(text)
         moved = heartbeat.progress_count > before.progress_count
@@ -86,6 +90,13 @@ class Totals:
 
     def time_spent(self) -> dict[str, float]:
         return time_breakdown.seconds(self._latest.values(), self.first_moved_at, self.last_moved_at)
+
+    def tables(self) -> dict[str, Any]:
+        sums: dict[str, collections.Counter[str]] = {}
+        for shares in self._table_shares.values():
+            for name, share in shares.items():
+                sums.setdefault(name, collections.Counter()).update(share)
+        return {name: dict(each) for name, each in sums.items()}
 
     def counters(self) -> dict[str, Any]:
         seconds: dict[int, float] = {}

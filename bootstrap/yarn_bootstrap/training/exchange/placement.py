@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.protocol.messages import PS
+from yarn_bootstrap.training.embedding.keyed_table import lookup_of
 from yarn_bootstrap.training.exchange.recording import Update
 from yarn_bootstrap.training.graph import reach
 
@@ -65,7 +66,8 @@ class Placement:
         return list(op.inputs)
 
     def controls(self, op: tf.Operation) -> list[tf.Operation]:
-        return [] if op in self.update.skipped else op.control_inputs
+        """Nothing need wait for an embedding table's lookup, though a trace orders it as if it had an effect."""
+        return [] if op in self.update.skipped else [each for each in op.control_inputs if not lookup_of(each)]
 
     def behind(self, ends: Iterable[tf.Operation], fed: Collection[str] = ()) -> set[tf.Operation]:
         ops = reach(ends, lambda op: [*(t.op for t in self.inputs(op) if t.name not in fed), *self.controls(op)])
@@ -137,7 +139,7 @@ class Placement:
 
     def is_workers(self, op: tf.Operation) -> bool:
         """Whether the worker runs it for its own sake. The optimizer's ops it runs only if a pinned one needs them."""
-        if op in self.owners or self.is_plain_read(op):
+        if op in self.owners or op in self.update.pushes or self.is_plain_read(op):
             return False
         return op not in self.update.ops or self.is_pinned(op)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from yarn_bootstrap.training.embedding.keyed_table import lookup_of
 from yarn_bootstrap.training.exchange.nodes import value_name
 from yarn_bootstrap.training.exchange.placement import VARIABLES, Unsupported, in_control_flow, ps_of, size_of
 from yarn_bootstrap.training.exchange.ps_graph import Writes, check_dtype
@@ -37,16 +38,20 @@ class Plan:
         placement, update = self._placement, self._placement.update
         tensors = [each for each in fetches if isinstance(each, tf.Tensor) and each.name not in fed]
         asked = [each for each in fetches if isinstance(each, tf.Operation)]
-        ends = [*asked, *(tensor.op for tensor in tensors), *filter(None, [update.after_barrier])]
-        step = placement.behind(ends, fed)
+        ends = [*asked, *(tensor.op for tensor in tensors)]
+        step = placement.behind([*ends, update.after_barrier, *update.pushes] if update.after_barrier else ends, fed)
+        self.pushes = {op: table for op, table in update.pushes.items() if op in step}
         self._check(step)
         self.sides = self._writes([op for op in step if not (update.after_barrier and op in update.ops)], step, tensors)
         self.updates = self._writes([op for op in step if update.after_barrier and op in update.ops], step, [])
-        sent = [tensor for writes in (*self.sides.values(), *self.updates.values()) for tensor in writes.inputs]
+        sent = [
+            tensor for each in (*self.sides.values(), *self.updates.values(), *self.pushes) for tensor in each.inputs
+        ]
         wanted = {t.name: t for t in (*sent, *tensors) if t.name not in fed and t.op not in placement.owners}
         dropped = (c for op in step if not worker.is_input(op) for c in set(op.control_inputs) - {*worker.controls(op)})
         targets = [*asked, *dropped, *(c for op in step if not placement.is_workers(op) for c in op.control_inputs)]
         targets = [op for op in targets if op in step and placement.is_workers(op) and not in_control_flow(op)]
+        targets = [op for op in targets if not lookup_of(op)]
         self.ops = worker.behind([*targets, *(tensor.op for tensor in wanted.values())], fed)  # on the worker
         self._split(wanted, set(targets))
         self._take_stock()
@@ -55,7 +60,9 @@ class Plan:
         placement, update = self._placement, self._placement.update
         if variable := next((name for name in self._fed if name in placement.roots), None):
             raise Unsupported(f"the variable {variable} is fed")
-        if any(each.op in placement.owners for each in update.sent.values()):
+        if any(
+            t.op in placement.owners for t in (*update.sent.values(), *(t for op in self.pushes for t in op.inputs))
+        ):
             raise Unsupported("a gradient needs a variable that the same step has changed before")
         after_update = reach(step & update.ops & placement.writers, lambda op: op._control_outputs)
         for op in sorted(step, key=placement.order.__getitem__):
@@ -98,7 +105,7 @@ class Plan:
         rest = worker.behind(ends, fed | found)
         if twice := next((op for op in rest & self._id_ops if has_effect(op) and not worker.is_input(op)), None):
             raise Unsupported(f"{twice.name} would run twice, for a table's ids and for the rest of the step")
-        ids = [name for table in worker.tables for name in (table.ids, *table.places)]
+        ids = [name for table in worker.tables for name in (*table.asked, *table.places)]
         given = {gather.inputs[1].name for gather in worker.gathers} & fed
         self.ids = Stage(sorted(self._feeds(self._id_ops) | given), [*ids, *sorted(found)], [])
         rows = {name for table in worker.tables for name in (table.rows, *table.places)}

@@ -17,7 +17,7 @@ from yarn_bootstrap.training.exchange.placement import (
     is_handle,
     ps_of,
 )
-from yarn_bootstrap.training.exchange.tables import Table
+from yarn_bootstrap.training.exchange.tables import VariableTable
 
 
 class Definition(NamedTuple):
@@ -90,7 +90,7 @@ class Writes:
             if (root := placement.roots.get(tensor.name)) and ps_of(root) != self.ps and placement.writes(op, place):
                 raise Unsupported(f"{op.name} changes variables of several tasks at once")
 
-    def definition(self, variables: Sequence[tf.Variable], tables: Sequence[Table]) -> Definition:
+    def definition(self, variables: Sequence[tf.Variable], tables: Sequence[VariableTable]) -> Definition:
         """Fed `inputs` and each table's ids, it writes, and then fetches `outputs`, the variables and the rows."""
         placement, nodes = self._placement, Nodes(self._placement)
         renamed = {

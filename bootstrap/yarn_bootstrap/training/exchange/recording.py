@@ -7,6 +7,7 @@ from typing import TypeAlias
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.ps.means import DENSE, IDS, ROWS
+from yarn_bootstrap.training.embedding.keyed_table import KeyedTable
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Apply = Callable[[list[Gradient]], tf.Operation]  # makes the op that applies gradients, and adds 1 to the global step
@@ -21,6 +22,7 @@ class Update:
     sent: dict[tf.Operation, tf.Tensor] = field(default_factory=dict)  # what the worker gives to each of those entries
     kinds: dict[str, str] = field(default_factory=dict)  # of those tensors, by name
     skipped: set[tf.Operation] = field(default_factory=set)  # whose inputs serve only TensorFlow's transport
+    pushes: dict[tf.Operation, KeyedTable] = field(default_factory=dict)  # whose inputs go to an embedding table
     after_barrier: tf.Operation | None = None  # under `sync`, the op that applies the mean
     sums_duplicates: bool = False  # the optimizer that is recorded next adds up the gradients of one row
 

@@ -1,10 +1,13 @@
-"""Finds the variables of which a step uses only some rows."""
+"""Finds the variables and the embedding tables of which a step uses only some rows."""
 
 import collections
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
+from yarn_bootstrap.training.embedding.keyed_table import lookup_of
 from yarn_bootstrap.training.exchange.placement import SHAPES, Placement, in_control_flow, size_of
 
 WHOLE_BYTES = 32 << 10  # up to this size a table travels whole, which costs less than finding its rows
@@ -12,28 +15,58 @@ WHOLE_BYTES = 32 << 10  # up to this size a table travels whole, which costs les
 
 @dataclass(eq=False)
 class Table:
-    """The other properties name tensors that the worker's graph has for it."""
+    """The ids of each of `gathers` are its second input. The properties name tensors of the worker's graph."""
 
-    variable: tf.Variable
+    stem: str
+    dtype: tf.DType
+    row_shape: list[int]
     gathers: list[tf.Operation]
-
-    @property
-    def size(self) -> int:
-        return self.variable.shape.as_list()[0]
 
     @property
     def ids(self) -> str:
         """The distinct ones of a batch."""
-        return f"{self.variable.op.name}/exchange_ids:0"
+        return f"{self.stem}/exchange_ids:0"
+
+    @property
+    def asked(self) -> dict[str, np.ndarray]:
+        """What a call sends to get the rows, each with the value that gets none."""
+        return {self.ids: np.zeros(0, np.int64)}
 
     @property
     def rows(self) -> str:
-        return f"{self.variable.op.name}/exchange_rows:0"
+        return f"{self.stem}/exchange_rows:0"
 
     @property
     def places(self) -> list[str]:
         """For each gather, where its ids are among the distinct ones."""
         return [f"{gather.name}/exchange_places:0" for gather in self.gathers]
+
+    def has(self, ids: np.ndarray) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class VariableTable(Table):
+    variable: tf.Variable
+
+    def has(self, ids: np.ndarray) -> bool:
+        return ids.view(np.uint64).max(initial=0) < self.variable.shape.as_list()[0]
+
+
+@dataclass(eq=False)
+class KeyedRows(Table):
+    """Lookups of the embedding table `name`, which all count as sightings or all do not."""
+
+    name: str
+    admits: bool
+
+    @property
+    def counts(self) -> str:
+        return f"{self.stem}/exchange_ids:2"
+
+    @property
+    def asked(self) -> dict[str, np.ndarray]:
+        return super().asked | {self.counts: np.zeros(0, np.int32)}
 
 
 def source_of(placement: Placement, tensor: tf.Tensor) -> tf.Operation | None:
@@ -65,5 +98,21 @@ def find(placement: Placement, ops: set[tf.Operation]) -> list[Table]:
             for place, tensor in enumerate(placement.inputs(op)):
                 if source := source_of(placement, tensor):
                     users[source].append(op if place == 0 and _gathers_rows(op) else None)
-    found = [Table(placement.variable(source), gathers) for source, gathers in users.items() if all(gathers)]
-    return [table for table in found if size_of(table.variable) > WHOLE_BYTES]
+    found = [(placement.variable(source), gathers) for source, gathers in users.items() if all(gathers)]
+    return [
+        VariableTable(variable.op.name, variable.dtype, variable.shape.as_list()[1:], gathers, variable)
+        for variable, gathers in found
+        if size_of(variable) > WHOLE_BYTES
+    ]
+
+
+def keyed(ops: Iterable[tf.Operation]) -> list[Table]:
+    """Of the lookups among `ops`."""
+    groups = collections.defaultdict(list)
+    for op in sorted(ops, key=lambda op: op._id):
+        if lookup := lookup_of(op):
+            groups[lookup.table.spec, lookup.admits].append(op)
+    return [
+        KeyedRows(lookups[0].name, tf.float32, [spec.width], lookups, spec.name, admits)
+        for (spec, admits), lookups in groups.items()
+    ]

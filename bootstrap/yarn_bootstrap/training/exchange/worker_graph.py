@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 
 import tensorflow.compat.v1 as tf
 
+from yarn_bootstrap.training.embedding.keyed_table import lookup_of
+from yarn_bootstrap.training.embedding.tables import graph_tables
 from yarn_bootstrap.training.exchange import tables as table_search
 from yarn_bootstrap.training.exchange.nodes import Nodes
 from yarn_bootstrap.training.exchange.placement import (
@@ -13,7 +15,7 @@ from yarn_bootstrap.training.exchange.placement import (
     in_control_flow,
     ps_of,
 )
-from yarn_bootstrap.training.exchange.tables import Table, has_static_shape
+from yarn_bootstrap.training.exchange.tables import KeyedRows, Table, has_static_shape
 from yarn_bootstrap.training.graph import reach
 from yarn_bootstrap.training.input.adapters import Queued
 
@@ -36,15 +38,16 @@ class WorkerGraph:
     def __init__(self, placement: Placement, queues: Iterable[Queued]) -> None:
         self.placement = placement
         self.queues = {tensor.op: queue for queue in queues for tensor in queue.tensors.values()}
+        self._training = (tables := graph_tables()) and tables.training.op
         self.tables: list[Table] = []
         self.gathers: dict[tf.Operation, Table] = {}
         self.id_ops: set[tf.Operation] = set()  # the first stage
 
     def use_rows(self, ops: set[tf.Operation]) -> bool:
         """For each table among `ops` whose ids depend on no weight. Returns whether there is any."""
-        for table in table_search.find(self.placement, ops):
-            behind = self.behind(gather.inputs[1].op for gather in table.gathers)
-            if not any(op.type in VARIABLES and ps_of(op) is not None for op in behind):
+        lookups = [op for op in ops if lookup_of(op) and not _has_weights(self.behind([op.inputs[1].op]))]
+        for table in [*table_search.find(self.placement, ops), *table_search.keyed(lookups)]:
+            if not _has_weights(behind := self.behind(gather.inputs[1].op for gather in table.gathers)):
                 self.tables.append(table)
                 self.id_ops |= behind
         self.gathers = {gather: table for table in self.tables for gather in table.gathers}
@@ -54,7 +57,9 @@ class WorkerGraph:
         return op in self.queues or (op.type in OWN_INPUTS and not in_control_flow(op))
 
     def _constant(self, op: tf.Operation) -> object:
-        """What an op is known to find out about a variable on a ps, or None."""
+        """What an op is known to find out about a variable on a ps or about the run, or None."""
+        if op is self._training:
+            return True
         if op.type in INITIALISED and not in_control_flow(op) and self.placement.shared_root(op.inputs[0]):
             return True
         variable = has_static_shape(self.placement, op)
@@ -106,17 +111,20 @@ class WorkerGraph:
             nodes.definition.node[-1].attr["T"].list.type[:] = [t.dtype.as_datatype_enum for t in op.outputs]
         elif table := self.gathers.get(op):
             places = table.places[table.gathers.index(op)]
-            nodes.gather(op.name, table.rows, places, table.variable.dtype, tf.int32, after)
+            nodes.gather(op.name, table.rows, places, table.dtype, tf.int32, after)
         elif (value := self._constant(op)) is not None:
             nodes.constant(op.name, value, op.outputs[0].dtype, after)
         else:
             nodes.copy(op, [tensor.name for tensor in self.sources(op)], after)
 
 
+def _has_weights(ops: Iterable[tf.Operation]) -> bool:
+    return any((op.type in VARIABLES and ps_of(op) is not None) or lookup_of(op) for op in ops)
+
+
 def _add_ids(nodes: Nodes, table: Table) -> None:
-    variable, flat, sizes = table.variable, [], []
-    stem = f"{variable.op.name}/exchange"
-    nodes.placeholder(table.rows, variable.dtype, [None, *variable.shape.as_list()[1:]])
+    stem, flat, sizes = f"{table.stem}/exchange", [], []
+    nodes.placeholder(table.rows, table.dtype, [None, *table.row_shape])
     line, zero = nodes.constant(f"{stem}_line", [-1]), nodes.constant(f"{stem}_zero", 0)
     for number, gather in enumerate(table.gathers):
         ids = gather.inputs[1]
@@ -126,7 +134,8 @@ def _add_ids(nodes: Nodes, table: Table) -> None:
     count = len(flat)
     if count > 1:
         flat = [nodes.add(f"{stem}_all", "ConcatV2", [*flat, zero], T=tf.int64, N=count)]
-    places = nodes.add(table.ids, "Unique", flat, T=tf.int64).removesuffix(":0") + ":1"
+    unique = "UniqueWithCounts" if isinstance(table, KeyedRows) else "Unique"
+    places = nodes.add(table.ids, unique, flat, T=tf.int64).removesuffix(":0") + ":1"
     packed = nodes.add(f"{stem}_sizes", "Pack", sizes, T=tf.int32, N=count)
     nodes.add(f"{stem}_split", "SplitV", [places, packed, zero], T=tf.int32, Tlen=tf.int32, num_split=count)
     for number, (gather, name) in enumerate(zip(table.gathers, table.places, strict=True)):

@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 from yarn_bootstrap.errors import JobError, UsageError
 from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training.embedding.pushes import TableGradients, push_ops
 from yarn_bootstrap.training.exchange.recording import Apply, Gradient
 from yarn_bootstrap.training.update.asynchronous import Asynchronous
 from yarn_bootstrap.training.update.local import LocalSteps
@@ -27,6 +28,7 @@ def train_op(
     variables: Sequence[tf.Variable],
     apply: Apply,
     sums_duplicates: bool = False,
+    for_tables: TableGradients | None = None,
 ) -> tf.Operation:
     """The op for a job to run in each step. The gradients are of a mean over the batch.
 
@@ -41,4 +43,10 @@ def train_op(
     if settings.update == "local" and not task.has_ps:
         task.note("--update local changes nothing in a run with no ps")
     rule.update.sums_duplicates = sums_duplicates
-    return rule.train_op(gradients, variables, apply)
+    if not for_tables:
+        return rule.train_op(gradients, variables, apply)
+    if isinstance(rule, LocalSteps):
+        raise UsageError("--update local cannot train an embedding table, which no worker holds. Use async or sync.")
+    rule.update.pushes |= (pushes := push_ops(for_tables, calls_ps=not isinstance(rule, Synchronous)))
+    with tf.control_dependencies(list(pushes)):
+        return rule.train_op(gradients, variables, apply)

@@ -30,7 +30,6 @@ KINDS_OF_RUN = 64  # that are remembered
 # Weights that have lain unused for this long, and for so many times as long as a call takes, are fetched again.
 STALE_SECONDS, STALE_CALLS = 0.05, 10
 WORTH_A_NOTE = 3  # steps in a row that take TensorFlow's transport
-_NO_IDS = np.zeros(0, np.int64)
 
 
 class _Prepared(NamedTuple):
@@ -57,6 +56,7 @@ class Exchange(UpdateRule):
         self._sender = ThreadPoolExecutor(1, "exchange") if settings.overlap_steps and not worker.tables else None
         if settings.overlap_steps and worker.tables:
             task.note("--overlap_steps has no effect: a step needs the rows that the call before it brings")
+        self._no_ids = {name: empty for table in worker.tables for name, empty in table.asked.items()}
         self.knows_step = not self._sender
         self._prepared: dict[tuple[Any, ...], tuple[_Prepared | str, Any]] = {}
         self._touched: dict[tuple[Any, ...], tuple[set[tf.Operation], Any]] = {}
@@ -136,7 +136,7 @@ class Exchange(UpdateRule):
         values |= _arrays(prepared.compute(values, options, metadata))
         if self._worker.tables:
             self._ahead = self._look_ahead(prepared) if plan.looks_ahead else None
-            values |= {table.ids: self._ahead[table.ids] if self._ahead else _NO_IDS for table in self._worker.tables}
+            values |= {name: self._ahead[name] for name in self._no_ids} if self._ahead else self._no_ids
         if self._sender and not any(writes.outputs for writes in plan.sides.values()):
             self.flush()
             self._task.check_lease()
@@ -171,7 +171,7 @@ class Exchange(UpdateRule):
             found = _arrays(prepared.find_ids(values))
         except tf.errors.InvalidArgumentError:
             return None
-        fit = (found[table.ids].view(np.uint64).max(initial=0) < table.size for table in self._worker.tables)
+        fit = (table.has(found[table.ids]) for table in self._worker.tables)
         return {name: values[name] for name in prepared.plan.ids.feeds} | found if all(fit) else None
 
     def _is_stale(self) -> bool:
@@ -215,13 +215,14 @@ class Exchange(UpdateRule):
         if (unplanned := self._unplanned + 1) == WORTH_A_NOTE:
             self._task.note(f"some steps take TensorFlow's slower transport: {reason}")
         self._unplanned, self._ahead = unplanned, None
-        sent = {tensor.name: tensor for writes in self._base.updates.values() for tensor in writes.inputs}
+        senders = [*self._base.updates.values(), *self._base.pushes] if self._is_sync else []
+        sent = {tensor.name: tensor for each in senders for tensor in each.inputs}
         feeds = {**feeds, **(self._rule.feeds or {})}
         self._task.check_lease()
         with self.other_run([fetches, sent], feeds):
             result, values = self._calls.run([fetches, sent], feeds, options, metadata)
         self._is_stale()
-        values |= {table.ids: _NO_IDS for table in self._worker.tables}
+        values |= self._no_ids
         self._call(self._ps.step(self._base, with_sides=False) if self._is_sync else self._ps.pull(False), values)
         return result
 

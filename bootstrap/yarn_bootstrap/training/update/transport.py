@@ -2,7 +2,7 @@
 
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.errors import ClusterError
+from yarn_bootstrap.errors import ClusterError, JobError, UsageError
 from yarn_bootstrap.job_flags import EXCHANGE_FLAGS, given, settings
 from yarn_bootstrap.protocol.messages import PS
 from yarn_bootstrap.ps.client import Client
@@ -29,6 +29,7 @@ def choose(task: TaskContext, rule: UpdateRule, step: tf.Variable, config: tf.Co
         )
         return rule
     if settings.transport == "tensorflow":
+        _refuse_tables(rule, UsageError, "--transport is tensorflow")
         return rule
     try:
         worker, base = _plan(rule.update, step)
@@ -46,9 +47,15 @@ def choose(task: TaskContext, rule: UpdateRule, step: tf.Variable, config: tf.Co
             )
     if isinstance(found, Exchange):
         return found
+    _refuse_tables(rule, JobError, found)
     task.note(f"steps take TensorFlow's slower transport: {found}")
     _note_unused(task, "steps take TensorFlow's transport", *EXCHANGE_FLAGS)
     return rule
+
+
+def _refuse_tables(rule: UpdateRule, error: type[Exception], why: str) -> None:
+    if rule.update.pushes and settings.update == "sync":
+        raise error(f"under --update sync an embedding table needs the exchange, but {why}.\n  Use --update async.")
 
 
 def _note_unused(task: TaskContext, why: str, *names: str) -> None:

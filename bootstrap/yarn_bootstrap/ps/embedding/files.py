@@ -1,0 +1,157 @@
+"""Saves a shard while it trains, and loads one from the files of any number of shards.
+
+A file is an Arrow IPC stream. Each batch's metadata names its `part`, `rows` or `seen`. Its columns are `key`, `step`
+and `values`: a row followed by its slots, a count of sightings, or nothing for a key that was removed. Later entries
+replace earlier ones, also across the files of a chain, of which the first is full.
+"""
+
+import contextlib
+import dataclasses
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.errors import BootstrapError, DataError, JobError
+from yarn_bootstrap.ps.embedding.rows import Block, Rows
+from yarn_bootstrap.ps.embedding.shard import CANDIDATES, Shard
+from yarn_bootstrap.ps.embedding.spec import Spec, owners
+from yarn_bootstrap.rundir.table_files import SavedFile, SavedShard
+
+BLOCK_BYTES = 4 << 20  # that are copied at once, while steps wait
+LONGEST_CHAIN = 20
+SCHEMA = pa.schema({"key": pa.int64(), "step": pa.uint32(), "values": pa.list_(pa.float32())})
+
+
+class NotFinite(JobError):
+    pass
+
+
+def _parts(shard: Shard) -> dict[str, Rows]:
+    return {"rows": shard.rows, "seen": shard.seen}
+
+
+def save(shard: Shard, folder: str, name: str, before: SavedShard | None, is_chained: bool) -> SavedShard:
+    """With `is_chained` it may add to the files of `before`, and the next save to its own."""
+    with shard.saving:
+        with shard.lock:
+            parts, clock, updates = _parts(shard).values(), shard.rows.fields.clock, shard.updates
+            chain = before["files"] if is_chained and before and _can_extend(shard, folder, before) else []
+            if before and chain and before["clock"] == clock and not any(part.fields.logged for part in parts):
+                return before
+            if len(chain) >= LONGEST_CHAIN or (chain and sum(each["bytes"] for each in chain[1:]) >= chain[0]["bytes"]):
+                chain = []
+            for part in parts if is_chained else ():
+                part.fields.is_saving = part.fields.is_logging = True
+                part.fields.logged *= bool(chain)
+                shard.saved_as = None
+        try:
+            file = _write(_blocks(shard, bool(chain), is_chained), folder, name)
+        finally:
+            for part in parts:
+                part.fields.is_saving = False
+        if is_chained:
+            shard.saved_as = storage.join(folder, name)
+        status = shard.status()
+    counts = {"clock": clock, "updates": updates, "rows": status["rows"], "evicted": status["evicted"]}
+    return {"spec": dataclasses.asdict(shard.spec), **counts, "files": [*chain, file]}  # type: ignore[typeddict-item]
+
+
+def _can_extend(shard: Shard, folder: str, before: SavedShard) -> bool:
+    is_last = shard.saved_as == storage.join(folder, before["files"][-1]["name"])
+    return is_last and all(part.fields.is_logging for part in _parts(shard).values())
+
+
+def _blocks(shard: Shard, only_changed: bool, is_chained: bool) -> Iterator[tuple[str, Block]]:
+    """Rows that arrive meanwhile are for the next save, so this one ends however fast the table grows."""
+    for name, part in _parts(shard).items():
+        count = max(1, BLOCK_BYTES // (12 + 4 * part.fields.stride))
+        for start in range(0, part.fields.end, count):
+            with shard.lock:
+                block = part.scan(start, count, only_changed, is_chained)
+                blocks = [part.take_removed(), block] if is_chained else [block]
+            if not np.isfinite(block.values).all():
+                raise NotFinite(shard.spec.name)
+            yield from ((name, each) for each in blocks if len(each.keys))
+
+
+def _checksum(part: str, block: Block, so_far: int) -> int:
+    so_far = zlib.crc32(part.encode(), so_far)
+    for array in block:
+        so_far = zlib.crc32(array.ravel().data, so_far)
+    return so_far
+
+
+def _write(blocks: Iterator[tuple[str, Block]], folder: str, name: str) -> SavedFile:
+    checksum = 0
+    with storage.open_output(storage.join(folder, name)) as file:
+        with pa.ipc.new_stream(file, SCHEMA) as writer:
+            for part, block in blocks:
+                rows, width = block.values.shape
+                values = pa.ListArray.from_arrays(np.arange(rows + 1, dtype=np.int32) * width, block.values.ravel())
+                writer.write_batch(pa.record_batch([block.keys, block.steps, values], SCHEMA), {"part": part})
+                checksum = _checksum(part, block, checksum)
+        return {"name": name, "bytes": file.tell(), "crc32": checksum}
+
+
+def _read(folder: str, saved: SavedFile) -> Iterator[tuple[str, Block]]:
+    """Damage may show only at the end."""
+    checksum, uri = 0, storage.join(folder, saved["name"])
+    with _as_damage(uri), storage.open_input(uri) as file:
+        for batch, metadata in pa.ipc.open_stream(file).iter_batches_with_custom_metadata():
+            batch.validate(full=True)
+            if batch.schema != SCHEMA or not metadata or metadata[b"part"] not in (b"rows", b"seen"):
+                raise ValueError("it has other columns")
+            values = batch["values"].flatten().to_numpy().reshape(len(batch), -1)
+            part, block = metadata[b"part"].decode(), Block(batch["key"].to_numpy(), batch["step"].to_numpy(), values)
+            checksum = _checksum(part, block, checksum)
+            yield part, block
+        if checksum != saved["crc32"]:
+            raise ValueError("its checksum is wrong")
+
+
+@contextlib.contextmanager
+def _as_damage(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, pa.ArrowException, FileNotFoundError) as error:  # a wrong length is a MemoryError
+        raise DataError(f"{uri} cannot be read: {error}") from error
+    except OSError as error:
+        if error.errno or isinstance(error, BootstrapError):
+            raise
+        raise DataError(f"{uri} cannot be read: {error}") from error  # Arrow's, for a malformed message
+
+
+def load(shard: Shard, folder: str, saved: Sequence[SavedShard], with_slots: bool, is_resumed: bool) -> None:
+    """In place of what the shard has."""
+    is_alike, spec = len(saved) == shard.count, Spec(**saved[0]["spec"])
+    sources = saved[shard.index : shard.index + 1] if is_alike else saved
+    with shard.saving, shard.lock:
+        shard.clear()
+        parts = _parts(shard)
+        for part in parts.values():
+            part.fields.clock = max(each["clock"] for each in sources)
+        shard.updates = max(each["updates"] for each in sources) * with_slots
+        shard.rows.fields.evicted = sum(each["evicted"] for each in saved[shard.index :: shard.count]) * is_resumed
+        shard.seen.fields.most = max(CANDIDATES, sum(each["rows"] for each in saved) // shard.count)
+        is_unchanged = is_alike and is_resumed and spec == shard.spec
+        widths = {"rows": spec.width * (1 + spec.slots), "seen": 1}
+        for name, block in (each for source in sources for file in source["files"] for each in _read(folder, file)):
+            if block.values.shape[1] not in (0, widths[name]):
+                raise DataError(f"a file of the table {spec.name} in {folder} has rows of another width")
+            if not is_alike:
+                block = Block(*(each[owners(block.keys, shard.count) == shard.index] for each in block))
+            if name == "rows" and not with_slots:
+                block = block._replace(values=np.ascontiguousarray(block.values[:, : spec.width]))
+            if name == "rows" or shard.spec.min_count > 1:
+                parts[name].put(block)
+            if 0 <= 9 * parts[name].fields.most < 8 * parts[name].fields.count:  # more than removals to come explain
+                parts[name].trim()
+                is_unchanged = False
+        if is_unchanged:
+            shard.saved_as = storage.join(folder, sources[0]["files"][-1]["name"])
+        for part in parts.values():
+            part.fields.is_logging = bool(shard.saved_as)
+            part.trim()

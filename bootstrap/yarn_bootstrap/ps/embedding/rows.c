@@ -1,0 +1,313 @@
+// Rows of numbers by int64 key, and the optimizers that update them in place. rows.py is the only caller.
+//
+// TensorFlow's own hash tables would not do: one allocates each row apart, and the other copies all rows to grow.
+// Here rows lie in arrays that `realloc` remaps, and never change their place, so a save can scan them in pieces while
+// training goes on. An index with linear probing leads from a key to its place.
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+
+enum { LIVE = 1, CHANGED = 2 };
+enum { SGD, MOMENTUM, ADAGRAD, ADAM, FTRL };
+enum { NONE = -1, FAILED = -2 };  // in place of a place: no row; no memory
+enum { SAMPLES = 16 };            // rows of which the one that was unused for longest is evicted
+enum { AHEAD = 8 };               // keys whose buckets are prefetched
+
+typedef struct {  // as `_Fields` in rows.py
+    int64_t width, stride;  // numbers in a row, without and with its slots
+    int64_t most, max_idle; // NONE for no limit
+    int64_t clock;          // updates so far
+    int64_t count, end, evicted;
+    int64_t is_logging, is_saving, logged;  // the keys that were removed since the last save
+    int64_t *log;
+    uint64_t seed;
+    double scale, slot_start;  // of a new row's numbers, and the value of its first slot
+
+    int64_t room, log_room, buckets, hand, vacant;  // `vacant` - 1 is a free place, whose key has the next
+    uint64_t draws;
+    int64_t *keys;
+    uint32_t *steps;  // the clock at each row's last update
+    uint8_t *flags;
+    float *values;
+    uint32_t *index;  // place + 1, or 0
+} Rows;
+
+static uint64_t mix(uint64_t x) {  // SplitMix64's finalizer
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+    return x ^ (x >> 31);
+}
+
+static int64_t below(uint64_t random, int64_t bound) { return ((unsigned __int128)random * bound) >> 64; }
+static int64_t home(const Rows *t, int64_t key) { return below(mix(key), t->buckets); }
+static int64_t next(const Rows *t, int64_t bucket) { return bucket + 1 == t->buckets ? 0 : bucket + 1; }
+static float *row(const Rows *t, int64_t place) { return t->values + place * t->stride; }
+static int32_t age(const Rows *t, int64_t place) { return (int32_t)((uint32_t)t->clock - t->steps[place]); }
+static bool is_idle(const Rows *t, int64_t place) { return t->max_idle != NONE && age(t, place) > t->max_idle; }
+
+// The key's, or the empty one where it would go.
+static int64_t bucket_of(const Rows *t, int64_t key) {
+    int64_t bucket = home(t, key);
+    while (t->index[bucket] && t->keys[t->index[bucket] - 1] != key) bucket = next(t, bucket);
+    return bucket;
+}
+
+static int64_t find(const Rows *t, int64_t key) { return t->count ? (int64_t)t->index[bucket_of(t, key)] - 1 : NONE; }
+
+static void prefetch(const Rows *t, int64_t at, int64_t n, const int64_t *keys) {
+    if (!t->count) return;
+    if (at + 2 * AHEAD < n) __builtin_prefetch(t->index + home(t, keys[at + 2 * AHEAD]));
+    uint32_t entry = at + AHEAD < n ? t->index[home(t, keys[at + AHEAD])] : 0;
+    if (entry) __builtin_prefetch(t->keys + entry - 1), __builtin_prefetch(row(t, entry - 1));
+}
+
+static bool resize(void *array, int64_t count, int64_t size) {
+    void *moved = realloc(*(void **)array, count * size);
+    if (moved) *(void **)array = moved;
+    return moved;
+}
+
+static bool make_room(Rows *t) {
+    if (!t->vacant && t->end == t->room) {
+        int64_t room = t->room + t->room / 8 + 1024;
+        if (room >= UINT32_MAX || !resize(&t->keys, room, 8) || !resize(&t->steps, room, 4) ||
+            !resize(&t->flags, room, 1) || !resize(&t->values, room, 4 * t->stride))
+            return false;
+        t->room = room;
+    }
+    if (5 * (t->count + 1) > 3 * t->buckets) {
+        int64_t buckets = 3 * t->count + 1024;
+        uint32_t *index = calloc(buckets, 4);
+        if (!index) return false;
+        free(t->index);  // before the new one is touched
+        t->index = index, t->buckets = buckets;
+        for (int64_t place = 0; place < t->end; place++) {
+            if (place + AHEAD < t->end) __builtin_prefetch(index + home(t, t->keys[place + AHEAD]));
+            if (!t->flags[place]) continue;
+            int64_t bucket = home(t, t->keys[place]);
+            while (index[bucket]) bucket = next(t, bucket);
+            index[bucket] = place + 1;
+        }
+    }
+    return true;
+}
+
+// The key must be new. The caller sets its values and its step.
+static int64_t insert(Rows *t, int64_t key) {
+    if (!make_room(t)) return FAILED;
+    int64_t place = t->vacant ? t->vacant - 1 : t->end++;
+    if (t->vacant) t->vacant = t->keys[place];
+    t->index[bucket_of(t, key)] = place + 1;
+    t->keys[place] = key, t->flags[place] = LIVE, t->count++;
+    return place;
+}
+
+// A log that is about as long as the table is given up, and the next save is a full one.
+static void log_removal(Rows *t, int64_t key) {
+    if (t->is_logging && t->logged == t->log_room) {
+        int64_t room = 2 * t->logged + 1024;
+        t->is_logging = (t->is_saving || t->logged <= t->count / 2) && resize(&t->log, room, 8);
+        if (t->is_logging) t->log_room = room;
+    }
+    if (t->is_logging) t->log[t->logged++] = key;
+}
+
+static void discard(Rows *t, int64_t place) {
+    int64_t gap = bucket_of(t, t->keys[place]);
+    for (int64_t bucket = next(t, gap); t->index[bucket]; bucket = next(t, bucket)) {
+        int64_t wanted = home(t, t->keys[t->index[bucket] - 1]);
+        bool must_stay = gap < bucket ? gap < wanted && wanted <= bucket : gap < wanted || wanted <= bucket;
+        if (!must_stay) t->index[gap] = t->index[bucket], gap = bucket;
+    }
+    log_removal(t, t->keys[place]);
+    t->index[gap] = 0, t->flags[place] = 0, t->count--;
+    t->keys[place] = t->vacant, t->vacant = place + 1;
+}
+
+static void evict(Rows *t, int64_t place) { discard(t, place), t->evicted++; }
+
+// False if it has found only rows of the update in hand.
+static bool evict_one(Rows *t) {
+    int64_t oldest = NONE;
+    for (int sample = 0; sample < SAMPLES && t->count; sample++) {
+        int64_t place = t->end <= SAMPLES ? sample % t->end : below(mix(++t->draws), t->end);
+        while (!t->flags[place]) place = below(mix(++t->draws), t->end);
+        if (age(t, place) >= 0 && (oldest == NONE || age(t, place) > age(t, oldest))) oldest = place;
+    }
+    if (oldest != NONE) evict(t, oldest);
+    return oldest != NONE;
+}
+
+static int64_t admit(Rows *t, int64_t key) {
+    return t->most != NONE && t->count >= t->most && !evict_one(t) ? NONE : insert(t, key);
+}
+
+static int64_t find_in_use(const Rows *t, int64_t key) {
+    int64_t place = find(t, key);
+    return place != NONE && is_idle(t, place) ? NONE : place;
+}
+
+static int64_t find_to_change(Rows *t, int64_t key) {
+    int64_t place = find(t, key);
+    return place != NONE && is_idle(t, place) ? evict(t, place), NONE : place;
+}
+
+static void touch(Rows *t, int64_t place) { t->steps[place] = t->clock + 1, t->flags[place] = LIVE | CHANGED; }
+
+// It depends on the seed and the key alone, so a step can compute with it before the row is made.
+static void initial_row(const Rows *t, int64_t key, float *values) {
+    uint64_t state = mix(mix(key) ^ t->seed);
+    for (int64_t at = 0; at < t->width; at++) {
+        state += 0x9E3779B97F4A7C15;
+        values[at] = t->scale * ((int64_t)mix(state) >> 40) / (1 << 23);
+    }
+}
+
+static void initial_slots(const Rows *t, float *values) {
+    for (int64_t at = t->width; at < t->stride; at++) values[at] = at < 2 * t->width ? t->slot_start : 0;
+}
+
+// Idle rows count as absent at once. This frees their places, four times in `max_idle` steps, at a bounded cost.
+static void tick(Rows *t, int64_t updated) {
+    t->clock++;
+    if (t->max_idle == NONE) return;
+    int64_t due = 4 * t->end / t->max_idle + 1, most = 64 * updated + 4096;
+    for (int64_t left = due < most ? due : most; left && t->count; left--) {
+        t->hand = t->hand + 1 < t->end ? t->hand + 1 : 0;
+        if (t->flags[t->hand] && is_idle(t, t->hand)) evict(t, t->hand);
+    }
+}
+
+static float power(float base, float exponent) { return exponent == 0.5f ? sqrtf(base) : powf(base, exponent); }
+
+// training/embedding/optimizers.py names the settings. Adam's rate has its bias corrected already.
+static void apply(int rule, const float *s, int64_t width, float *restrict w, const float *restrict g) {
+    float *first = w + width, *second = first + width, rate = s[0];
+    switch (rule) {
+    case SGD:
+        for (int64_t i = 0; i < width; i++) w[i] -= rate * g[i];
+        break;
+    case MOMENTUM:
+        for (int64_t i = 0; i < width; i++) {
+            first[i] = s[2] * first[i] + s[1] * g[i];
+            w[i] -= rate * (s[3] ? s[1] * g[i] + s[2] * first[i] : first[i]);
+        }
+        break;
+    case ADAGRAD:
+        for (int64_t i = 0; i < width; i++) {
+            first[i] += g[i] * g[i];
+            w[i] -= rate * g[i] / sqrtf(first[i] + s[1]);
+        }
+        break;
+    case ADAM:
+        for (int64_t i = 0; i < width; i++) {
+            first[i] += (g[i] - first[i]) * (1 - s[1]);
+            second[i] += (g[i] * g[i] - second[i]) * (1 - s[2]);
+            w[i] -= rate * first[i] / (sqrtf(second[i]) + s[3]);
+        }
+        break;
+    case FTRL:
+        for (int64_t i = 0; i < width; i++) {
+            float before = power(first[i], -s[1]), after = power(first[i] += g[i] * g[i], -s[1]);
+            second[i] += g[i] + 2 * s[4] * w[i] - (after - before) / rate * w[i];
+            float excess = fabsf(second[i]) <= s[2] ? 0 : copysignf(s[2], second[i]) - second[i];
+            w[i] = excess ? excess / ((after + s[5]) / rate + 2 * s[3]) : 0;
+        }
+    }
+}
+
+static int64_t sightings(const Rows *seen, int64_t key) {
+    int64_t place = find_in_use(seen, key);
+    return place == NONE ? 0 : *row(seen, place);
+}
+
+EXPORTED Rows *rows_new(void) { return calloc(1, sizeof(Rows)); }
+
+EXPORTED void rows_free(Rows *t) {
+    free(t->keys), free(t->steps), free(t->flags), free(t->values), free(t->index), free(t->log), free(t);
+}
+
+// `counts` are the sightings in the step that is to come, or 0 for a read that leads to no update.
+EXPORTED void rows_read(const Rows *t, const Rows *seen, int64_t min_count, int64_t n, const int64_t *keys,
+                        const int32_t *counts, float *out) {
+    for (int64_t at = 0; at < n; at++, out += t->width) {
+        prefetch(t, at, n, keys);
+        int64_t place = find_in_use(t, keys[at]);
+        if (place != NONE)
+            memcpy(out, row(t, place), 4 * t->width);
+        else if (counts[at] && counts[at] + sightings(seen, keys[at]) >= min_count)
+            initial_row(t, keys[at], out);
+        else
+            memset(out, 0, 4 * t->width);
+    }
+}
+
+// The keys are distinct. Those that have a row come first, so that none of them is evicted for a new one.
+EXPORTED bool rows_update(Rows *t, Rows *seen, int64_t min_count, int64_t n, const int64_t *keys, const int32_t *counts,
+                          const float *gradients, int rule, const float *settings, bool *is_new) {
+    for (int64_t at = 0; at < n; at++) {
+        prefetch(t, at, n, keys);
+        int64_t place = find_to_change(t, keys[at]);
+        if ((is_new[at] = place == NONE)) continue;
+        apply(rule, settings, t->width, row(t, place), gradients + at * t->width), touch(t, place);
+    }
+    for (int64_t at = 0; at < n; at++) {
+        if (!is_new[at]) continue;
+        int64_t candidate = find_to_change(seen, keys[at]), place;
+        int64_t total = counts[at] + (candidate == NONE ? 0 : (int64_t)*row(seen, candidate));
+        if (total < min_count) {
+            if ((place = candidate == NONE ? admit(seen, keys[at]) : candidate) >= 0)
+                *row(seen, place) = total, touch(seen, place);
+        } else if ((place = admit(t, keys[at])) >= 0) {
+            if (candidate != NONE) discard(seen, candidate);
+            initial_row(t, keys[at], row(t, place)), initial_slots(t, row(t, place));
+            apply(rule, settings, t->width, row(t, place), gradients + at * t->width), touch(t, place);
+        }
+        if (place == FAILED) return false;
+    }
+    tick(t, n), tick(seen, n);
+    return true;
+}
+
+// Copies the rows at some places that have all of `flags`, and then takes `cleared` from them. Returns their number.
+EXPORTED int64_t rows_scan(Rows *t, int64_t start, int64_t stop, int flags, int cleared, int64_t *keys, uint32_t *steps,
+                           float *values) {
+    int64_t n = 0;
+    for (int64_t place = start; place < stop && place < t->end; place++) {
+        if (t->flags[place] && is_idle(t, place)) evict(t, place);
+        if ((t->flags[place] & flags) != flags) continue;
+        keys[n] = t->keys[place], steps[n] = t->steps[place], t->flags[place] &= ~cleared;
+        if (values) memcpy(values + n * t->stride, row(t, place), 4 * t->stride);
+        n++;
+    }
+    return n;
+}
+
+// Sets rows, whatever `most` is. Each has `given` numbers: its own, or those and its slots'.
+EXPORTED bool rows_put(Rows *t, int64_t n, const int64_t *keys, const uint32_t *steps, const float *values,
+                       int64_t given) {
+    for (int64_t at = 0; at < n; at++) {
+        prefetch(t, at, n, keys);
+        int64_t place = find(t, keys[at]);
+        if (place == NONE && (place = insert(t, keys[at])) == FAILED) return false;
+        if (given < t->stride) initial_slots(t, row(t, place));
+        memcpy(row(t, place), values + at * given, 4 * given);
+        t->steps[place] = steps[at];
+        if (age(t, place) < 0) t->steps[place] = t->clock;  // it was updated while the save was under way
+    }
+    return true;
+}
+
+EXPORTED void rows_remove(Rows *t, int64_t n, const int64_t *keys) {
+    for (int64_t at = 0, place; at < n; at++)
+        if ((place = find(t, keys[at])) != NONE) discard(t, place);
+}
+
+EXPORTED void rows_trim(Rows *t) {
+    while (t->most != NONE && t->count > t->most && evict_one(t)) {}
+}

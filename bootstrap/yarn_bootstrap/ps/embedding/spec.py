@@ -1,0 +1,46 @@
+"""What all tasks must agree on about a table, and which ps has a key."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+SLOTS = {"SGD": 0, "momentum": 1, "Adagrad": 1, "Adam": 2, "FTRL": 2}  # of each optimizer, in the order of rows.c
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    width: int
+    min_count: int = 1
+    max_rows: int | None = None
+    max_idle_steps: int | None = None
+    initial_scale: float = 0.05
+    seed: int = 0
+    has_strings: bool = False  # its keys are their fingerprints
+    optimizer: str | None = None  # if it is trained
+    slot_start: float = 0.0  # of an accumulator
+
+    @property
+    def slots(self) -> int:
+        return SLOTS[self.optimizer] if self.optimizer else 0
+
+    @property
+    def row_bytes(self) -> int:
+        """With its key and its slots."""
+        return 8 + 4 * self.width * (1 + self.slots)
+
+
+def owners(keys: np.ndarray, count: int) -> np.ndarray:
+    """The ps of each key, of so many. Stored tables rest on it, so it must never change."""
+    mixed = keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(32)
+    mixed *= np.uint64(0xD6E8FEB86659FD93)
+    return (mixed >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)
+
+
+def by_owner(keys: np.ndarray, count: int) -> list[np.ndarray | slice]:
+    """For each ps, what picks its keys."""
+    if count == 1:
+        return [slice(None)]
+    found = owners(keys, count)
+    return [(found == ps).nonzero()[0] for ps in range(count)]

@@ -1,0 +1,181 @@
+"""What `EmbeddingTable` and `KeyedEmbedding` share: the ops that lead from ids to rows, and their gradient.
+
+A lookup is a `py_func` that calls the ps. The exchange and the export each put ops of their own in its place.
+"""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+import re
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.errors import BootstrapError, JobError
+from yarn_bootstrap.ps.embedding.shard import Gradient
+from yarn_bootstrap.ps.embedding.spec import Spec
+from yarn_bootstrap.task import context, failure
+from yarn_bootstrap.training.embedding.client import Shares
+
+COMBINERS = ("sum", "mean")
+FINGERPRINTS = 2**63 - 1
+_MOST = {"dimension": 1 << 16, "min_count": 1 << 24, "max_rows": 1 << 62, "max_idle_steps": 1 << 30}
+_lookups: weakref.WeakValueDictionary[bytes, "Lookup"] = weakref.WeakValueDictionary()  # by the token of its op
+
+
+class KeyedTable:
+    """`spec` is complete once the job has built its graph. Rows can be read once it has `shares`."""
+
+    def __init__(
+        self,
+        name: str,
+        dimension: int,
+        min_count: int,
+        max_rows: int | None,
+        max_idle_steps: int | None,
+        combiner: str | None,
+        initial_scale: float,
+    ) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"[^\x00-\x1f]{1,200}", name):
+            raise JobError(f"a table's name is a line of 1 to 200 characters, and not {name!r:.200}")
+        if combiner not in (None, *COMBINERS):
+            raise JobError(f"the combiner of the table {name} is {combiner!r}. It can be 'sum', 'mean' or None.")
+        if not isinstance(initial_scale, numbers.Real) or not 0 <= float(initial_scale) < math.inf:
+            raise JobError(f"`initial_scale` of the table {name} must be 0 or more, and is {initial_scale!r}")
+        self.spec: Spec = Spec(
+            name,
+            _whole(name, "dimension", dimension),
+            _whole(name, "min_count", min_count),
+            None if max_rows is None else _whole(name, "max_rows", max_rows),
+            None if max_idle_steps is None else _whole(name, "max_idle_steps", max_idle_steps),
+            float(initial_scale),
+        )
+        self.combiner: str | None = combiner
+        self.shares: Shares | None = None
+        self.is_in_graph: bool = False
+        self._has_been_used: bool = False
+
+    def complete(self, **fields: Any) -> None:
+        self.spec = dataclasses.replace(self.spec, **fields)
+
+    def look_up(self, ids: Any, lengths: Any, anchor: tf.Tensor, training: Any) -> tf.Tensor:
+        """The rows' gradient comes out as that of `anchor`, which has no rows: slices, whose indices are the keys."""
+        name, width = self.spec.name, self.spec.width
+        if isinstance(ids, tf.SparseTensor | tf.RaggedTensor):
+            raise JobError(f"the table {name} takes no sparse or ragged ids. Pad them, and give it a combiner.")
+        ids = tf.convert_to_tensor(ids)
+        self._check_type(ids.dtype)
+        if not self.combiner:
+            if lengths is not None:
+                raise JobError(f"`lengths` has no effect, since the table {name} has no combiner")
+            return self._rows(_keys(ids), anchor, training)
+        if (ids.shape.rank or 0) < 2:
+            raise JobError(f"the table {name} has a combiner, so it needs a list of ids for each record: {ids.shape}")
+        longest, outer = tf.shape(ids, out_type=tf.int64)[-1], tf.shape(ids)[:-1]
+        lists = tf.reshape(ids, [tf.reduce_prod(outer), tf.shape(ids)[-1]])
+        if lengths is None:
+            is_id = tf.not_equal(lists, tf.zeros([], ids.dtype))
+        else:
+            is_id = tf.range(longest) < tf.reshape(tf.cast(lengths, tf.int64), [tf.shape(lists)[0], 1])
+        places = tf.where(is_id)
+        rows = self._rows(_keys(tf.gather_nd(lists, places)), anchor, training)
+        combined = tf.unsorted_segment_sum(rows, places[:, 0], tf.shape(lists)[0])
+        if self.combiner == "mean":
+            combined /= tf.maximum(1.0, tf.reduce_sum(tf.cast(is_id, tf.float32), 1, keepdims=True))
+        combined = tf.reshape(combined, tf.concat([outer, [width]], 0))
+        combined.set_shape([*ids.shape[:-1], width])
+        return combined
+
+    def _check_type(self, dtype: tf.DType) -> None:
+        name, has_strings = self.spec.name, dtype == tf.string
+        if not (has_strings or dtype.is_integer):
+            raise JobError(
+                f"the table {name} takes integers or strings, and its ids are {dtype.name}.\n"
+                '  A float cannot hold every id. For a keras.Input, give dtype="int64" or "string".'
+            )
+        if self._has_been_used and has_strings != self.spec.has_strings:
+            raise JobError(f"the table {name} is given both integers and strings. Convert the one with tf.as_string.")
+        self._has_been_used = True
+        self.complete(has_strings=has_strings)
+
+    def _rows(self, keys: tf.Tensor, anchor: tf.Tensor, training: Any) -> tf.Tensor:
+        lookup, width = Lookup(self), self.spec.width
+
+        @tf.custom_gradient
+        def read(_: tf.Tensor, keys: tf.Tensor) -> Any:
+            with tf.device("/device:CPU:0"):
+                rows = tf.numpy_function(lookup.read, [training, keys], tf.float32, name="embedding_rows")
+            if not tf.executing_eagerly():
+                _lookups[rows.op.get_attr("token")] = lookup
+                rows.set_shape(keys.shape.concatenate([width]))
+
+            def gradient(given: tf.Tensor) -> Any:
+                lookup.is_trained = True
+                values, shape = tf.reshape(given, [-1, width]), tf.constant([0, width])
+                return tf.IndexedSlices(values, tf.reshape(keys, [-1]), shape), None
+
+            return rows, gradient
+
+        return read(anchor, keys)
+
+    def read(self, keys: np.ndarray, admits: bool) -> np.ndarray:
+        name, shape = self.spec.name, (*np.shape(keys), self.spec.width)
+        if not context.find_current():
+            raise JobError(f"the rows of the table {name} exist only within a run. To score, use the run's export.")
+        if not self.is_in_graph:  # a Keras model is being built
+            return np.zeros(shape, np.float32)
+        with self._reporting() as shares:
+            distinct, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
+            return shares.read(self.spec, distinct, counts if admits else None)[places].reshape(shape)
+
+    def update(self, *gradient: np.ndarray) -> None:
+        with self._reporting() as shares:
+            shares.update(self.spec, Gradient(*gradient))
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[Shares]:
+        """TensorFlow would wrap an error, and so hide whose fault it is."""
+        try:
+            if not self.shares:
+                raise JobError(f"the table {self.spec.name} can be used only within `self.session`")
+            yield self.shares
+        except BootstrapError as error:
+            failure.halt(context.current(), error)
+
+
+class Lookup:
+    """Its op's inputs are whether the run trains, and the keys."""
+
+    def __init__(self, table: KeyedTable) -> None:
+        self.table, self.is_trained = table, False
+
+    @property
+    def admits(self) -> bool:
+        return self.is_trained and bool(self.table.spec.optimizer)
+
+    def read(self, training: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        return self.table.read(keys, bool(training) and self.admits)
+
+
+def lookup_of(op: tf.Operation) -> Lookup | None:
+    """Also for a copy of the op."""
+    return by_token(op.get_attr("token")) if op.type == "PyFunc" else None
+
+
+def by_token(token: bytes) -> Lookup | None:
+    return _lookups.get(token)
+
+
+def _keys(ids: tf.Tensor) -> tf.Tensor:
+    return tf.strings.to_hash_bucket_fast(ids, FINGERPRINTS) if ids.dtype == tf.string else tf.cast(ids, tf.int64)
+
+
+def _whole(table: str, name: str, value: Any) -> int:
+    is_number = isinstance(value, int | float | np.integer) and not isinstance(value, bool)
+    if not (is_number and 1 <= value <= _MOST[name] and value % 1 == 0):
+        raise JobError(f"`{name}` of the table {table} must be a whole number from 1 to {_MOST[name]:,}: {value!r}")
+    return int(value)

@@ -1,0 +1,103 @@
+"""The tables of a job's graph, and `EmbeddingTable`, which adds one."""
+
+import zlib
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.job_flags import settings
+from yarn_bootstrap.task import context
+from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.training.embedding.client import Shares
+from yarn_bootstrap.training.embedding.keyed_table import KeyedTable, by_token, lookup_of
+
+
+class Tables:
+    """The class is the key of the collection that has a graph's."""
+
+    shares: Shares  # once they are open
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, KeyedTable] = {}
+        self.anchors: dict[KeyedTable, tf.Tensor] = {}  # whose gradients `minimize` takes
+        self.checkpoint = ""  # that they were last saved as, or restored from
+        with tf.control_dependencies(None), tf.name_scope(None):
+            self.training = tf.placeholder_with_default(False, [], "embedding_training")  # a step feeds it
+
+    def add(self, table: KeyedTable) -> None:
+        if self.by_name.setdefault(table.spec.name, table) is not table:
+            raise JobError(f"two tables are named {table.spec.name}. To share one, use the same object twice.")
+        table.is_in_graph = True
+
+    def open(self, task: TaskContext) -> None:
+        for table in self.by_name.values():
+            table.complete(seed=zlib.crc32(f"{settings.seed} {table.spec.name}".encode()))
+            if not table.spec.optimizer and task.index == 0:
+                task.note(f"the table {table.spec.name} gets no gradient, so it admits no id and is not trained")
+        self.shares = Shares(task, [table.spec for table in self.by_name.values()])
+        for table in self.by_name.values():
+            table.shares = self.shares
+
+
+def graph_tables(graph: tf.Graph | None = None) -> Tables | None:
+    return next(iter((graph or tf.get_default_graph()).get_collection(Tables)), None)
+
+
+def add(table: KeyedTable) -> Tables:
+    if not (tables := graph_tables()):
+        tf.add_to_collection(Tables, tables := Tables())
+    tables.add(table)
+    return tables
+
+
+def check_lookups(graph: tf.Graph) -> None:
+    """Refuse those that would not be trained, saved or exported."""
+    inner = (node for function in graph._functions.values() for node in function.cached_definition.node_def)
+    nested = [by_token(node.attr["token"].s) for node in inner if node.op == "PyFunc"]
+    for op in graph.get_operations():
+        if (lookup := lookup_of(op)) and not lookup.table.is_in_graph:
+            raise JobError(
+                f"the KeyedEmbedding {lookup.table.spec.name} is used, but is no layer of a KerasJob's model"
+            )
+        nested += [lookup] if op._control_flow_context else []
+    for lookup in filter(None, nested):
+        raise JobError(
+            f"the table {lookup.table.spec.name} is used within a branch, a loop or a tf.function.\n"
+            "  Look the ids up before that, and pass in the vectors."
+        )
+
+
+class EmbeddingTable:
+    """A vector for each id, with no vocabulary and no size given beforehand. Make it in `worker_do`.
+
+    Its rows are spread over all ps. `self.minimize` trains them, and `self.session` saves and exports them. An id gets
+    a row at its `min_count`-th sighting in training, with numbers within `initial_scale` of 0, and reads as zeros
+    without one. `max_rows` and `max_idle_steps` evict rows. A `combiner`, "sum" or "mean", joins a list of ids.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dimension: int,
+        *,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        max_idle_steps: int | None = None,
+        combiner: str | None = None,
+        initial_scale: float = 0.05,
+    ) -> None:
+        self._table = KeyedTable(name, dimension, min_count, max_rows, max_idle_steps, combiner, initial_scale)
+        if not context.find_current() or tf.executing_eagerly() or tf.get_default_graph().building_function:
+            raise JobError("make an EmbeddingTable in `worker_do`. In a Keras model, use a KeyedEmbedding.")
+        self._tables = add(self._table)
+        with tf.control_dependencies(None):
+            self._tables.anchors[self._table] = tf.zeros([0, self._table.spec.width], name="embedding_anchor")
+
+    def __call__(self, ids: Any, lengths: Any = None) -> tf.Tensor:
+        """Float32, of the ids' shape + [dimension]. Ids are integers or strings.
+
+        With a combiner, the ids' last axis goes. `lengths` says how many ids of each list count, and without it all
+        do but the padding, 0 or "".
+        """
+        return self._table.look_up(ids, lengths, self._tables.anchors[self._table], self._tables.training)
