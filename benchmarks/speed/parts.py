@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import shlex
 import statistics
 import subprocess
@@ -16,6 +15,8 @@ import numpy as np
 import processes
 import skein
 from bench import WATCHED, Bench
+from processes import CORES, SHARE
+from table_parts import table_auc, table_saves, tables
 from transport_parts import BITS_16, OVERLAP, TENSORFLOW, embedding, large, options, wires
 from wire import ADDRESSES, Wire
 
@@ -29,8 +30,6 @@ ALONE_1 = "one process, one thread for each op"
 CLASSIC, MIRRORED = "classic recipe", "MultiWorkerMirroredStrategy"
 PS_1, PS_50 = "ParameterServerStrategy, 1 step a call", "ParameterServerStrategy, 50 steps a call"
 ENDLESS = "--train_steps=1000000000"
-CORES = len(os.sched_getaffinity(0))
-SHARE = max(1, CORES // 2)  # of each worker
 
 
 def _baseline(bench: Bench, side: str, steps: int, seed: int, **how: object) -> float:
@@ -265,4 +264,4 @@ def links(bench: Bench) -> None:
 
 
 _PARTS = [throughput, race, clicks, embedding, large, wires, checkpoint, submit, commands, scaling, links]
-PARTS = {part.__name__: part for part in (*_PARTS, accuracy, options)}
+PARTS = {part.__name__: part for part in (*_PARTS, accuracy, options, tables, table_saves, table_auc)}

@@ -9,9 +9,20 @@ import socket
 from typing import Any
 
 DEADLINE_SECONDS = 600
+CORES = len(os.sched_getaffinity(0))
+SHARE = max(1, CORES // 2)  # of each worker
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["yarn_bootstrap.task.tf_logging", "tensorflow"])
+
+
+def free_addresses(counts: dict[str, int]) -> dict[str, list[str]]:
+    with contextlib.ExitStack() as stack:
+        held = {
+            role: [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(n)]
+            for role, n in counts.items()
+        }
+        return {role: [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets] for role, sockets in held.items()}
 
 
 def run(function: str, counts: dict[str, int], threads: int, **args: Any) -> list[Any]:
@@ -20,13 +31,7 @@ def run(function: str, counts: dict[str, int], threads: int, **args: Any) -> lis
     `threads` is the size of each task's pool for the work within an op.
     """
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with contextlib.ExitStack() as stack:
-        held = {
-            role: [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(n)]
-            for role, n in counts.items()
-        }
-        cluster = {role: [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets] for role, sockets in held.items()}
-    results = _forks.Queue()
+    cluster, results = free_addresses(counts), _forks.Queue()
     tasks = [
         _forks.Process(target=_task, args=(function, cluster, role, index, threads, args, results), daemon=True)
         for role, count in counts.items()

@@ -13,7 +13,7 @@ from yarn_bootstrap import FLAGS
 
 tf.flags.DEFINE_string("log", None, "The folder for each worker's times.")
 tf.flags.DEFINE_bool("clicks", False, "In place of ymnist.")
-tf.flags.DEFINE_enum("embedding", None, ["keras", "graph"], "In place of ymnist, a job of embedding_jobs.py.")
+tf.flags.DEFINE_enum("embedding", None, ["keras", "graph", "keyed"], "In place of ymnist, a job with a table.")
 tf.flags.DEFINE_integer("width", 128, "Of ymnist's hidden layers.")
 tf.flags.DEFINE_enum("wire", "socket", ["socket", *other_wires.WIRES], "What carries the exchange's messages.")
 tf.flags.DEFINE_bool("race", False, "Report the seconds to the goal accuracy.")
@@ -26,6 +26,8 @@ elif "--embedding=keras" in sys.argv:
     from embedding_jobs import InKeras as Job
 elif "--embedding=graph" in sys.argv:
     from embedding_jobs import InGraph as Job
+elif "--embedding=keyed" in sys.argv:
+    from keyed_job import Keyed as Job
 else:
     from yarn_jobs import ymnist
 

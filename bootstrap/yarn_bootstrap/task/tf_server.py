@@ -14,6 +14,14 @@ import tensorflow.compat.v1 as tf
 from yarn_bootstrap.protocol.messages import PS, WORKER
 
 ABSENT = "0.0.0.0:0"
+TOGETHER_BYTES = 1 << 20
+
+
+class HasTables:
+    """The key of a collection that is not empty if embedding tables give every ps its share of the work.
+
+    Small variables then stay together, since a ps that has any pays for a session's run in each step.
+    """
 
 
 class Server(tf.train.Server):
@@ -67,7 +75,8 @@ def device_setter(spec: tf.train.ClusterSpec, index: int) -> Callable[[Any], str
     loads = [0] * spec.num_tasks(PS)
 
     def lightest(op: tf.Operation) -> int:
-        chosen = loads.index(min(loads))
+        rounded = [load // TOGETHER_BYTES for load in loads] if op.graph.get_collection(HasTables) else loads
+        chosen = rounded.index(min(rounded))
         attributes = op.node_def.attr
         sizes = [abs(dim.size) for dim in attributes["shape"].shape.dim] if "shape" in attributes else []
         loads[chosen] += math.prod(sizes) * (tf.as_dtype(attributes["dtype"].type).size if sizes else 1)

@@ -1,14 +1,16 @@
 // Rows of numbers by int64 key, and the optimizers that update them in place. rows.py is the only caller.
 //
 // TensorFlow's own hash tables would not do: one allocates each row apart, and the other copies all rows to grow.
-// Here rows lie in arrays that `realloc` remaps, and never change their place, so a save can scan them in pieces while
+// Here rows lie in arrays that `mremap` lengthens, and never change their place, so a save can scan them in pieces while
 // training goes on. An index with linear probing leads from a key to its place.
 
+#define _GNU_SOURCE
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -17,6 +19,8 @@ enum { SGD, MOMENTUM, ADAGRAD, ADAM, FTRL };
 enum { NONE = -1, FAILED = -2 };  // in place of a place: no row; no memory
 enum { SAMPLES = 16 };            // rows of which the one that was unused for longest is evicted
 enum { AHEAD = 8 };               // keys whose buckets are prefetched
+
+static const int64_t HUGE_PAGE = 2 << 20;
 
 typedef struct {  // as `_Fields` in rows.py
     int64_t width, stride;  // numbers in a row, without and with its slots
@@ -66,10 +70,24 @@ static void prefetch(const Rows *t, int64_t at, int64_t n, const int64_t *keys) 
     if (entry) __builtin_prefetch(t->keys + entry - 1), __builtin_prefetch(row(t, entry - 1));
 }
 
-static bool resize(void *array, int64_t count, int64_t size) {
-    void *moved = realloc(*(void **)array, count * size);
-    if (moved) *(void **)array = moved;
-    return moved;
+// An array's mapping has its own length in the cache line before the array.
+static int64_t *mapping(void *array) { return (int64_t *)array - 8; }
+
+static void release(void *array) {
+    if (array) munmap(mapping(array), *mapping(array));
+}
+
+// What is added reads as zeros, and takes memory once it is written. Huge pages halve the time to reach a cold row.
+static bool resize(void *pointer, int64_t count, int64_t size) {
+    void **array = pointer;
+    int64_t length = 64 + count * size, is_large = length > 8 * HUGE_PAGE;
+    if (is_large) length += -length & (HUGE_PAGE - 1);
+    int64_t *moved = *array ? mremap(mapping(*array), *mapping(*array), length, MREMAP_MAYMOVE)
+                            : mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (moved == MAP_FAILED) return false;
+    if (is_large) madvise(moved, length, MADV_HUGEPAGE);  // a kernel may decline
+    *moved = length, *array = moved + 8;
+    return true;
 }
 
 static bool make_room(Rows *t) {
@@ -82,9 +100,9 @@ static bool make_room(Rows *t) {
     }
     if (5 * (t->count + 1) > 3 * t->buckets) {
         int64_t buckets = 3 * t->count + 1024;
-        uint32_t *index = calloc(buckets, 4);
-        if (!index) return false;
-        free(t->index);  // before the new one is touched
+        uint32_t *index = NULL;
+        if (!resize(&index, buckets, 4)) return false;
+        release(t->index);  // before the new one is touched
         t->index = index, t->buckets = buckets;
         for (int64_t place = 0; place < t->end; place++) {
             if (place + AHEAD < t->end) __builtin_prefetch(index + home(t, t->keys[place + AHEAD]));
@@ -229,7 +247,8 @@ static int64_t sightings(const Rows *seen, int64_t key) {
 EXPORTED Rows *rows_new(void) { return calloc(1, sizeof(Rows)); }
 
 EXPORTED void rows_free(Rows *t) {
-    free(t->keys), free(t->steps), free(t->flags), free(t->values), free(t->index), free(t->log), free(t);
+    release(t->keys), release(t->steps), release(t->flags), release(t->values), release(t->index), release(t->log);
+    free(t);
 }
 
 // `counts` are the sightings in the step that is to come, or 0 for a read that leads to no update.

@@ -9,6 +9,7 @@ from yarn_bootstrap.errors import JobError
 from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.task import context
 from yarn_bootstrap.task.context import TaskContext
+from yarn_bootstrap.task.tf_server import HasTables
 from yarn_bootstrap.training.embedding.client import Shares
 from yarn_bootstrap.training.embedding.keyed_table import KeyedTable, by_token, lookup_of
 
@@ -47,6 +48,7 @@ def graph_tables(graph: tf.Graph | None = None) -> Tables | None:
 def add(table: KeyedTable) -> Tables:
     if not (tables := graph_tables()):
         tf.add_to_collection(Tables, tables := Tables())
+        tf.add_to_collection(HasTables, True)
     tables.add(table)
     return tables
 
