@@ -3,6 +3,8 @@
 import re
 import sys
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 
 from support.manual import ROOT, figures, follow, section
@@ -18,6 +20,16 @@ def test_the_readmes_jobs_learn(user):
 def test_the_keras_page(user):
     out = follow(user, (ROOT / "docs/keras.md").read_text().partition("\n## ")[0])
     assert "check passed" in out and figures("val auc", out)[0] > 0.55 and "model/1" in out
+
+
+def test_the_embeddings_page(user):
+    out = follow(user, (ROOT / "docs/embeddings.md").read_text().partition("\n```python\nusers =")[0])
+    assert figures("test auc", out) == [pytest.approx(0.71, abs=0.025)] and figures("table ads", out) == [200]
+    test, scores = (pyarrow.parquet.read_table(user.folder / name) for name in ("ads/test.parquet", "scores"))
+    clicked, chance = test["clicked"].to_numpy(), np.ravel(scores["output"].to_pylist())
+    assert [-np.log(np.where(clicked, chance, 1 - chance)).mean()] == pytest.approx(figures("test loss", out), abs=1e-4)
+    page = next(user.folder.glob("yarn-bootstrap-runs/*/*.html")).read_text()
+    assert re.search(r"Table rows <span[^>]*>ads <b>200</b></span> <span[^>]*>users <b>2,000</b>", page)
 
 
 def test_the_python_api(user):

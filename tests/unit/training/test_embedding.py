@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
+from support import stored
 from support.counting import saved
 from support.in_process import write_table
 from support.keyed import EXTREMES, assert_same, markers, rows_of, stored_rows
@@ -293,3 +294,15 @@ def test_what_cannot_work_is_refused_by_name(tmp_path, build, flags, said):
 def test_a_release_that_knows_no_tables_would_refuse_the_checkpoint(tmp_path):
     Served(tmp_path).train(fed_job(batches=BATCHES[:1]))
     assert json.loads((tmp_path / "model.ckpt-1.commit").read_text())["version"] == 2
+
+
+def test_what_version_2_stored_still_opens(tmp_path):
+    def work(server, index):
+        rows = EmbeddingTable("counts", 2)(np.arange(-21, 23))
+        JOB.minimize(tf.train.GradientDescentOptimizer(1), tf.reduce_sum(rows))
+        with JOB.session(server) as session:
+            return session.run(rows)[:, 1].tolist()
+
+    for ps in (1, 2):
+        run = Served(stored.restore(2, tmp_path / str(ps)) / "checkpoints", ps=ps)
+        assert run.train(work) == [[0, *[1] * 38, 2, 2, 1, 1, 0]]
