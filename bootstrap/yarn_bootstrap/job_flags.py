@@ -92,6 +92,8 @@ class Settings:
     where = _Flag[list[str] | None]("multi_string", None, "Only these partitions, as in 'day>=2026-01-01'.", True)
     columns = _Flag[list[str] | None]("list", None, "Read only these columns.", True)
     require_success = _Flag("bool", False, "Refuse a partition that has no _SUCCESS.", True)
+    data_version = _Flag[int | None]("integer", None, "Of a Delta table, or an Iceberg snapshot's id.", True)
+    data_as_of = _Flag[str | None]("string", None, "The snapshot of that time, as in 2026-03-01T12:00, in UTC.", True)
     init_from = _Flag[str | None](
         "string", None, "Start from a checkpoint directory, an export or a .keras file.", True
     )

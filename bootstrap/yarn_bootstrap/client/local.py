@@ -18,7 +18,7 @@ from yarn_bootstrap.agent.log_relay import Output
 from yarn_bootstrap.agent.zygote import Zygote
 from yarn_bootstrap.client import registry
 from yarn_bootstrap.client.interrupts import Interrupts
-from yarn_bootstrap.data.tables.directory import check_data
+from yarn_bootstrap.data.tables.precheck import check_data
 from yarn_bootstrap.errors import ClusterError
 from yarn_bootstrap.packaging import provenance
 from yarn_bootstrap.packaging.code import local_paths
@@ -30,7 +30,7 @@ from yarn_bootstrap.protocol.config import RUNS_FOLDER, Placement, RunConfig, Ru
 from yarn_bootstrap.protocol.messages import STOP_KEY, Container, new_local_id
 from yarn_bootstrap.protocol.status import Status
 from yarn_bootstrap.protocol.store import MemoryStore
-from yarn_bootstrap.rundir import record
+from yarn_bootstrap.rundir import checkpoints, record
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.dashboards import Dashboards
 from yarn_bootstrap.supervisor.loop import Supervisor
@@ -105,8 +105,8 @@ def check(config: RunConfig) -> None:
         tensorboard.require()
     with scratch.folder() as temporary:
         check_job(config.entry_point, search_path(config, temporary))
-    job_args.path_flag(config.job_args, "ckp_dir", on_cluster=False)
-    check_data(*job_args.data_flags(config.job_args, on_cluster=False))
+    ckp_dir = job_args.path_flag(config.job_args, "ckp_dir", on_cluster=False)
+    check_data(*job_args.data_flags(config.job_args, on_cluster=False), pins=lambda: checkpoints.snapshots(ckp_dir))
 
 
 def start(config: RunConfig) -> registry.Entry:

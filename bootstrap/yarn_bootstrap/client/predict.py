@@ -29,7 +29,12 @@ def prepare(model: str, data: str, dest: str, given: Scoring) -> tuple[Scoring, 
     if given.max_skipped_share is not None and not given.skip_bad:
         raise UsageError("--max-skipped-share needs --skip-bad")
     paths = split_list(data)
-    if paths[1:] and "://" not in paths[-1] and storage.stat(storage.qualify(data, given.yarn)):
+    if (
+        paths[1:]
+        and "://" not in paths[-1]
+        and not data.startswith("hive:")
+        and storage.stat(storage.qualify(data, given.yarn))
+    ):
         paths = [data]  # a name with a comma in it
     config = PredictConfig(
         model=find_model(storage.qualify(model, given.yarn)),
@@ -41,6 +46,8 @@ def prepare(model: str, data: str, dest: str, given: Scoring) -> tuple[Scoring, 
         options=read_options(given),
         where=list(given.where),
         max_skipped_share=given.max_skipped_share,
+        data_version=given.data_version,
+        data_as_of=given.data_as_of,
         **{
             n: getattr(given, n)
             for n in ("workers", "signature", "batch_size", "skip_bad", "overwrite", "require_success", "squeeze")

@@ -1,6 +1,7 @@
 """What every format gives the reader: runs of records that can be decoded, and stretches that cannot."""
 
-from collections.abc import Callable, Iterator, Mapping
+import collections
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -77,6 +78,8 @@ class Cells:
     shape: tuple[int | None, ...] | None = None  # where the format says it: None leaves it to the counts
     widths: np.ndarray | None = None  # for lists of lists: each record's inner length, or UNEVEN, or 0 for no list
     guessed: bool = False  # the type was inferred from text
+    nulls: np.ndarray | None = None  # True for each value that only stands in for a null within a list
+    in_structs: bool = False  # it is a field of a list of structs, or the keys or values of a map
 
     @classmethod
     def scalars(cls, values: np.ndarray) -> "Cells":
@@ -112,7 +115,7 @@ class Block:
     decode: Callable[[], Decoded]
     place: Callable[[int], Place]
     payloads: list[bytes] | None = None  # of TFRecords
-    table: Any = None  # of Parquet and ORC, as an Arrow batch
+    table: Any = None  # of Parquet, ORC, Avro and tables, as an Arrow batch
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,14 @@ class Damage:
     @property
     def records(self) -> int:
         return max(self.rows, self.estimate)
+
+
+def spellings(stored: Collection[str], wanted: Collection[str]) -> dict[str, str]:
+    """The wanted name for each stored one that differs from it only in letter case, and has no rival."""
+    lacking = {name.lower(): name for name in wanted if name not in stored}
+    others = [name for name in stored if name.lower() in lacking and name not in wanted] if lacking else []
+    counts = collections.Counter(map(str.lower, others))
+    return {name: lacking[name.lower()] for name in others if counts[name.lower()] == 1}
 
 
 def object_array(items: list) -> np.ndarray:

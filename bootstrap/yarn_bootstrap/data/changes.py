@@ -81,6 +81,17 @@ def _is_same(file: DataFile, signature: Signature, now: storage.Entry) -> bool:
     return _checksum(file.uri, file.size, signature.width) == signature.checksum
 
 
+def gone(uri: str, file: DataFile) -> DataError:
+    """`uri` is a file of a table, or one that says which of its rows are deleted."""
+    return DataError(
+        f"cannot read {file.table and file.table.snapshot}: its file {uri} is gone.\n"
+        "  VACUUM, or the expiry of snapshots, removes what only older versions need. For the newest, leave out"
+        " --data_version and --data_as_of, and use a new --ckp_dir or add --reset_data_position."
+    )
+
+
 def changed(file: DataFile, how: str) -> DataError:
+    if how == "was removed" and file.table and file.table.snapshot.version is not None:
+        return gone(file.uri, file)
     advice = "Run again once whatever writes it has finished."
     return DataError(f"cannot read {file.uri}\n  It {how} after the files were listed. {advice}")

@@ -10,9 +10,9 @@ from yarn_bootstrap.data.features import BYTES, Feature
 ADVICE = "Give it a default, as in open_data(defaults={{{!r}: ...}}), or skip bad records."
 
 
-def fit(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.ndarray:
+def fit(name: str, feature: Feature, cells: Cells, bad: dict[int, str], exact: bool = False) -> np.ndarray:
     """Give stored values a feature's type and shape. A record that does not fit is added to `bad`, and gets filler."""
-    values, counts, size = cast(name, feature, cells, bad), cells.counts, feature.size
+    values, counts, size = cast(name, feature, cells, bad, exact), cells.counts, feature.size
     if cells.widths is not None:
         inner = feature.shape[1:] if len(feature.shape) > 1 or feature.variable else None
         wrong = cells.widths != Feature(feature.dtype, inner).size if inner is not None else cells.widths == UNEVEN
@@ -38,7 +38,27 @@ def fit(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.nd
     return column
 
 
-def cast(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.ndarray:
+def cast(name: str, feature: Feature, cells: Cells, bad: dict[int, str], exact: bool = False) -> np.ndarray:
+    """With `exact` nobody has chosen the type, so an integer must not be rounded to a float."""
+    values = _converted(name, feature, cells, bad, exact)
+    if cells.nulls is not None and feature.default is None:
+        for row, _ in cells.rows_of(cells.nulls):
+            bad.setdefault(row, f"Feature {name!r} has a null inside its list. {ADVICE.format(name)}")
+    elif cells.nulls is not None:
+        within = np.arange(len(values)) - np.repeat(cells.bounds()[:-1], np.maximum(cells.counts, 0))
+        values = np.where(cells.nulls, feature.filler().ravel()[within % feature.size], values)
+    return values
+
+
+def inexact(integers: np.ndarray, floats: np.ndarray) -> np.ndarray:
+    """Which have changed. NumPy would compare them as floats."""
+    with np.errstate(invalid="ignore"):
+        return (floats.astype(integers.dtype) != integers) | (
+            floats.astype(np.float64) >= np.iinfo(integers.dtype).max + 1.0
+        )
+
+
+def _converted(name: str, feature: Feature, cells: Cells, bad: dict[int, str], exact: bool) -> np.ndarray:
     values = cells.values
     if values.dtype == feature.dtype:
         return values
@@ -51,6 +71,9 @@ def cast(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> np.n
         with np.errstate(invalid="ignore", over="ignore"):
             result = values.astype(feature.dtype)
         changed = np.isinf(result) & ~np.isinf(values) if feature.dtype.kind == "f" else result != values
+        if exact and feature.dtype.kind == "f" and values.dtype.kind in "iu":
+            changed = inexact(values, result)
+    changed &= True if cells.nulls is None else ~cells.nulls
     for row, value in cells.rows_of(changed) if changed.any() else ():
         bad.setdefault(row, f"Feature {name!r} holds {value!r:.40}, which does not fit its type {feature.type_name}.")
     return result

@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+Partition = Sequence[tuple[str, str | None]]  # columns and their values
 
 
 class Signature(NamedTuple):
@@ -11,6 +13,50 @@ class Signature(NamedTuple):
 
     width: int = 0
     checksum: int = 0
+
+
+class Condition(NamedTuple):
+    """Of `--where`. It holds if it holds for one of the values."""
+
+    column: str
+    operator: str
+    values: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One state of a Delta, Iceberg or Hive table."""
+
+    table: str  # as it was named
+    version: int | None = None  # a Hive table has none
+    schema_id: int | None = None  # Iceberg's, whose schema can change without a new snapshot
+    schema: str = field(default="", compare=False)  # see table_schemas.py
+    log_file: tuple[str, int] | None = field(default=None, compare=False)  # the URI and size of one that only it has
+    asked: int | str | None = field(default=None, compare=False)  # the version or the time that has led to it
+
+    def __str__(self) -> str:
+        return self.table if self.version is None else f"version {self.version} of {self.table}"
+
+
+class Deletes(NamedTuple):
+    """Where it says which of a data file's rows are deleted."""
+
+    kind: str  # Delta's "vector" or "inline"; Iceberg's "positions", "puffin" or "equal"
+    uri: str  # or an inline vector itself
+    size: int
+    detail: Any  # the vector's offset; the data file's path as it is written there; the ids of the columns to compare
+
+
+@dataclass(frozen=True)
+class InTable:
+    """What a file's table says about its rows."""
+
+    snapshot: Snapshot
+    constants: tuple[tuple[str, str | None], ...] = ()  # columns that it need not hold, with their values as text
+    deletes: tuple[Deletes, ...] = ()
+    text_format: str = ""  # Hive's, as JSON
+    where: tuple[Condition, ...] = ()  # that only its rows can decide
+    unless: tuple[tuple[Condition, ...], ...] = ()  # rows that meet all of one of these are held out
 
 
 @dataclass(frozen=True)
@@ -21,10 +67,18 @@ class DataFile:
     labels: "DataFile | None" = None  # for a file of IDX images, the file of their labels
     mtime: float = field(default=0.0, compare=False)
     signature: Signature | None = field(default=None, compare=False)  # with one, reading checks for changes
+    table: InTable | None = None
 
 
 def sizes_of(files: Iterable[DataFile]) -> dict[str, int]:
-    return {each.uri: each.size for file in files for each in (file, file.labels) if each}
+    """With one file of each snapshot's log, so that another snapshot is another input."""
+    files = list(files)
+    logs = dict(snapshot.log_file for snapshot in snapshots_of(files) if snapshot.log_file)
+    return {each.uri: each.size for file in files for each in (file, file.labels) if each} | logs
+
+
+def snapshots_of(files: Iterable[DataFile]) -> list[Snapshot]:
+    return list(dict.fromkeys(file.table.snapshot for file in files if file.table))
 
 
 class Split(NamedTuple):

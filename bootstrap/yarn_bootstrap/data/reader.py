@@ -17,7 +17,7 @@ from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.data.holdout import Holdout
-from yarn_bootstrap.data.schema import describe, partition_cells, partition_features, sample
+from yarn_bootstrap.data.schema import describe, partition_cells, partition_features, sample, spelled
 from yarn_bootstrap.data.splits import Plan
 from yarn_bootstrap.errors import DataError, UsageError
 from yarn_bootstrap.names import names_of, nearest, require_columns
@@ -40,7 +40,8 @@ class Reader:
 
     Making one reads those records, and raises DataError if the data has none. A bad record raises DataError too,
     unless `skip_bad` is set. With `columns`, no other is read, and a declared feature that is not among them has its
-    default. `defaults` adds to the features. Several threads may read at once.
+    default. `defaults` adds to the features. `is_inferred` says that they are those of other data.
+    Several threads may read at once.
     """
 
     def __init__(
@@ -52,15 +53,29 @@ class Reader:
         options: ReadOptions | None = None,
         columns: Sequence[str] | None = None,
         defaults: Mapping[str, Any] = {},
+        is_inferred: bool = False,
     ) -> None:
-        self.plan = plan
+        self.plan, self._is_inferred = plan, is_inferred or features is None
+        self.unnamed: dict[str, Feature] = {}  # fields of lists of structs, and maps, which are read only if named
         self.skip_bad, self._options = skip_bad, options or ReadOptions()
         self.holdout: Holdout | None = None
         self._warnings, self._marks_nulls = itertools.count(), False
         partitions = partition_features(plan.files)
         if features is None:
-            stored = sample(plan.files, Scanner(self._options), SAMPLED_FILES, skip_bad).features()
-            features = {name: feature for name, feature in stored.items() if name not in partitions} | partitions
+            inference = sample(plan.files, Scanner(self._options), SAMPLED_FILES, skip_bad)
+            stored, named = inference.features(), {*defaults, *(columns or ())}
+            self.unnamed = {
+                name: stored.pop(name) for name in inference.in_structs() if name in stored and name not in named
+            }
+            if self.unnamed and not columns:
+                advice = "To read one, declare it, or name it in `defaults` or --columns"
+                logging.warning(
+                    "each of %s is left out: its values are in a map or a list of structs. %s",
+                    names_of(self.unnamed),
+                    advice,
+                )
+            folders = set(map(str.lower, partitions))
+            features = {name: feature for name, feature in stored.items() if name.lower() not in folders} | partitions
             wanted = features = _chosen(_with_defaults(features, defaults, "the data"), columns, "the data")
         elif not features or not all(isinstance(feature, Feature) for feature in features.values()):
             raise UsageError(f"features are declared as a dict of at least one name and its Feature, not {features!r}")
@@ -71,7 +86,9 @@ class Reader:
                 raise UsageError(f"--columns leaves out {names_of(needed)}, for which this job has no default")
             sample(plan.files, Scanner(self._options, self._stored(wanted)), 1, skip_bad)
         self.features = dict(features)
-        self.partition_columns = [name for name in features if name in partitions]
+        self.partition_columns = [
+            name for name, _ in spelled([*dict.fromkeys(partitions).items()], features) if name in features
+        ]
         self._want(wanted)
 
     def _want(self, wanted: Mapping[str, Feature]) -> None:
@@ -123,12 +140,12 @@ class Reader:
     def _stored(self, features: Mapping[str, Feature]) -> dict[str, Feature]:
         """The features to look for inside the files: all but those that every file's folders give."""
         partitions = {file.partition for file in self.plan.files} or {()}
-        given = set.intersection(*(set(dict(partition)) for partition in partitions))
+        given = set.intersection(*(set(dict(spelled(partition, features))) for partition in partitions))
         return {name: feature for name, feature in features.items() if name not in given}
 
     def _chunk(self, file: DataFile, block: Block, passed: int, end: int) -> Chunk:
         decoded = block.decode()
-        for name, value in file.partition:
+        for name, value in spelled(file.partition, self._wanted):
             if name in self._wanted:
                 decoded.cells[name] = partition_cells(value, self._wanted[name], block.rows)
         columns, keep = self._columns(decoded, block.rows), np.arange(block.rows) >= passed
@@ -152,7 +169,7 @@ class Reader:
     def _columns(self, decoded: Decoded, rows: int) -> dict[str, np.ndarray]:
         """One array a feature, with a row for every record. Adds the records that do not fit to the bad ones."""
         return {
-            name: fit(name, feature, decoded.cells.get(name) or Cells.missing(rows), decoded.bad)
+            name: fit(name, feature, decoded.cells.get(name) or Cells.missing(rows), decoded.bad, self._is_inferred)
             for name, feature in self.features.items()
         }
 

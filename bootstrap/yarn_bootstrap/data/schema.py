@@ -4,14 +4,14 @@ import contextlib
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from yarn_bootstrap.data.blocks import MISSING, UNEVEN, Block, Cells, Damage, Decoded
+from yarn_bootstrap.data.blocks import MISSING, UNEVEN, Block, Cells, Damage, Decoded, spellings
 from yarn_bootstrap.data.features import BYTES, Feature
-from yarn_bootstrap.data.files import DataFile
+from yarn_bootstrap.data.files import DataFile, Partition
 from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.names import names_of
@@ -32,6 +32,9 @@ class _Seen:
     shapes: set[tuple[int | None, ...] | None] = field(default_factory=set)
     listed: bool = False
     nested: bool = False
+    in_structs: bool = False
+    has_nulls: bool = False  # within its lists
+    is_negative: bool = False
 
     def feature(self) -> Feature:
         dtype = self.hint if self.dtype is None else self.dtype
@@ -42,6 +45,8 @@ class _Seen:
             if stated:
                 return Feature(dtype, (None, width) if width > 1 else (None,))
             return Feature(dtype, (count and count // width, width))
+        if self.in_structs:
+            return Feature(dtype, (None,))
         if stated and count == math.prod(size or 1 for size in stated):
             return Feature(dtype, [size or 1 for size in stated])
         return Feature(dtype, () if count == 1 or not (self.counts or self.listed) else (count,))
@@ -66,6 +71,8 @@ class SchemaInference:
 
     def _add(self, uri: str, decoded: Decoded, rows: int) -> None:
         self._left_out |= decoded.left_out
+        known = spellings(decoded.cells, self._seen)
+        decoded.cells = {known.get(name, name): cells for name, cells in decoded.cells.items()}
         self._first_uri = self._first_uri if self._seen else uri
         if uri != self._first_uri and decoded.cells and self._seen.keys().isdisjoint(decoded.cells):
             cause = f"Its features ({names_of(decoded.cells)}) have nothing in common with those of {self._first_uri}."
@@ -85,23 +92,28 @@ class SchemaInference:
             return
         if (seen.dtype == BYTES) != (cells.values.dtype == BYTES):
             found, others = ("numbers", "bytes") if seen.dtype == BYTES else ("bytes", "numbers")
-            for row in np.flatnonzero(cells.counts > 0).tolist():
+            for row, _ in cells.rows_of(np.ones(len(cells.values), bool) if cells.nulls is None else ~cells.nulls):
                 bad.setdefault(row, f"Feature {name!r} holds {found}, where other records hold {others}.")
 
     @staticmethod
     def _note(seen: _Seen, cells: Cells, good: np.ndarray) -> None:
         counts = cells.counts[good & (cells.counts != MISSING)]
         seen.hint = BYTES if cells.guessed else cells.values.dtype
+        seen.in_structs |= cells.in_structs
         if not len(counts):
             seen.listed |= cells.shape is not None or cells.widths is not None
             return
-        seen.present += len(counts)
+        with_nulls = 0 if cells.nulls is None else sum(good[row] for row, _ in cells.rows_of(cells.nulls))
+        seen.present, seen.has_nulls = seen.present + len(counts) - int(with_nulls), seen.has_nulls or bool(with_nulls)
         seen.shapes.add(cells.shape)
         low, high = int(counts.min()), int(counts.max())
         if len(seen.counts) < 2:
             seen.counts |= {low, high}
-        if high:
-            seen.dtype = cells.values.dtype if seen.dtype is None else np.result_type(seen.dtype, cells.values.dtype)
+        if high and not (cells.nulls is not None and cells.nulls.all()):
+            seen.is_negative = seen.is_negative or (cells.values.dtype.kind == "i" and cells.values.min() < 0)
+            seen.dtype = _common(
+                cells.values.dtype if seen.dtype is None else seen.dtype, cells.values.dtype, seen.is_negative
+            )
             seen.guessed = cells.guessed
         if cells.widths is not None:
             seen.nested = True
@@ -119,8 +131,20 @@ class SchemaInference:
             logging.warning("column %r is left out: %s", name, why)
         return {name: seen.feature() for name, seen in self._seen.items() if name not in left_out}
 
+    def in_structs(self, with_nulls: bool = False) -> list[str]:
+        """The features that are fields of lists of structs, or parts of maps."""
+        return [name for name, seen in self._seen.items() if seen.in_structs and (seen.has_nulls or not with_nulls)]
+
     def missing(self, name: str) -> int:
         return self.records - self._seen[name].present
+
+
+def _common(one: np.dtype, other: np.dtype, is_negative: bool) -> np.dtype:
+    """For int64 with uint64, NumPy would choose float64, in which distinct ids become equal."""
+    found = np.result_type(one, other)
+    if found.kind == "f" and "f" not in (one.kind, other.kind):
+        return np.dtype(np.int64 if is_negative else np.uint64)
+    return found
 
 
 def sample(files: Sequence[DataFile], scanner: Scanner, count: int, skip_bad: bool) -> SchemaInference:
@@ -155,9 +179,15 @@ def partition_features(files: Sequence[DataFile]) -> dict[str, Feature]:
     """The columns that folder names give: int64 or float64 if every value is such a number, or else bytes."""
     columns: dict[str, set[str]] = {}
     for partition in dict.fromkeys(file.partition for file in files):
-        for name, value in partition:
+        for name, value in spelled(partition, columns):
             columns.setdefault(name, set()).update([] if value is None else [value])
     return {name: Feature(_type_of(values)) for name, values in columns.items()}
+
+
+def spelled(partition: Partition, names: Collection[str]) -> list[tuple[str, str | None]]:
+    """With each column in the letter case that it has among `names`."""
+    known = spellings(dict(partition), names)
+    return [(known.get(name, name), value) for name, value in partition]
 
 
 def _type_of(values: set[str]) -> str:

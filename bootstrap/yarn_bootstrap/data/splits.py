@@ -9,12 +9,22 @@ import json
 import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from yarn_bootstrap.data import changes
 from yarn_bootstrap.data.blocks import Unreadable
-from yarn_bootstrap.data.files import DataFile, Signature, Split, even_splits
+from yarn_bootstrap.data.files import (
+    Condition,
+    DataFile,
+    Deletes,
+    InTable,
+    Signature,
+    Snapshot,
+    Split,
+    even_splits,
+    snapshots_of,
+)
 from yarn_bootstrap.data.formats.source import Source
 from yarn_bootstrap.data.formats.table import identify
 from yarn_bootstrap.errors import DataError
@@ -44,24 +54,50 @@ class Plan:
         return hashlib.sha256(self._json(_fields_of)).hexdigest()[:32]
 
     def to_bytes(self) -> bytes:
-        return zlib.compress(self._json(_signed_fields_of))
+        snapshots = {each: number for number, each in enumerate(snapshots_of(self.files))}
+        tables = [file.table and [snapshots[file.table.snapshot], *_table_fields(file.table)] for file in self.files]
+        more = [[list(vars(each).values()) for each in snapshots], tables] if snapshots else []
+        return zlib.compress(self._json(_signed_fields_of, *more))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Plan":
         try:
-            version, files, splits = json.loads(zlib.decompress(data))
+            version, files, splits, *more = json.loads(zlib.decompress(data))
             if version != VERSION:
                 raise ValueError(f"it has version {version}, and this release reads version {VERSION}")
-            return cls(tuple(map(_file_from, files)), tuple(Split(*split) for split in splits))
+            listed = list(map(_file_from, files))
+            if more:
+                snapshots = [Snapshot(*_tuples(fields)) for fields in more[0]]
+                tables = (fields and _table_from(snapshots, *_tuples(fields)) for fields in more[1])
+                listed = [replace(file, table=table) for file, table in zip(listed, tables, strict=True)]
+            return cls(tuple(listed), tuple(Split(*split) for split in splits))
         except (zlib.error, TypeError, ValueError) as error:
             raise DataError(f"cannot read the stored list of splits: {error}") from error
 
-    def _json(self, fields_of: Callable[[DataFile], list[Any]]) -> bytes:
-        return json.dumps([VERSION, list(map(fields_of, self.files)), self.splits], separators=(",", ":")).encode()
+    def _json(self, fields_of: Callable[[DataFile], list[Any]], *more: Any) -> bytes:
+        fields = [VERSION, list(map(fields_of, self.files)), self.splits, *more]
+        return json.dumps(fields, separators=(",", ":")).encode()
 
 
 def _fields_of(file: DataFile) -> list[Any]:
-    return [file.uri, file.size, file.partition, file.labels and _fields_of(file.labels)]
+    table = file.table
+    more = [table.snapshot.version, table.snapshot.schema_id, *_table_fields(table)] if table else []
+    return [file.uri, file.size, file.partition, file.labels and _fields_of(file.labels), *more]
+
+
+def _table_fields(table: InTable) -> list[Any]:
+    return [table.constants, table.deletes, table.text_format, table.where, table.unless]
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _table_from(
+    snapshots: list[Snapshot], number: int, constants: Any, deletes: Any, text: str, *asked: Any
+) -> InTable:
+    where, *unless = (tuple(Condition(*each) for each in some) for some in (asked[0], *asked[1]))
+    return InTable(snapshots[number], constants, tuple(Deletes(*each) for each in deletes), text, where, tuple(unless))
 
 
 def _signed_fields_of(file: DataFile) -> list[Any]:

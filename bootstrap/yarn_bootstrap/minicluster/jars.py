@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import zipfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from yarn_bootstrap import scratch
@@ -31,28 +32,48 @@ def cache_folder() -> Path:
 
 def fetch_jars(version: str) -> Path:
     """The folder of one Hadoop version's jars, with the daemons' web pages under web/. Fetched on first use."""
-    folder = cache_folder() / f"hadoop-{version}"
+
+    def unpack_pages(jars: Path) -> None:
+        test_jar = jars / f"hadoop-hdfs-{version}-tests.jar"
+        with zipfile.ZipFile(test_jar) as archive:
+            archive.extractall(jars / "web", [name for name in archive.namelist() if name.startswith("webapps/")])
+        test_jar.unlink()
+
+    artifacts = [f"org.apache.hadoop:hadoop-{name}:{version}" for name in HADOOP_ARTIFACTS] + [
+        f"org.apache.hadoop:hadoop-hdfs:{version}:tests",  # no other jar has the NameNode's web pages
+        "org.slf4j:slf4j-reload4j:1.7.36",
+        "org.lz4:lz4-java:1.8.0",
+    ]
+    return fetch(f"hadoop-{version}", f"Hadoop {version} (about 110 MB)", artifacts, unpack_pages)
+
+
+def fetch(
+    name: str,
+    title: str,
+    artifacts: Sequence[str],
+    finish: Callable[[Path], None] = lambda _: None,
+    without: Sequence[str] = (),
+) -> Path:
+    """The cache's folder of these GROUP:NAME:VERSION[:CLASSIFIER] and all that they need, but the groups `without`."""
+    folder = cache_folder() / name
     if folder.exists():
         return folder
     if not shutil.which("mvn"):
         raise UsageError(
             "Maven fetches Hadoop, and there is no `mvn` on PATH\n  On Debian or Ubuntu: apt install maven"
         )
-    print(f"fetching Hadoop {version} (about 110 MB) into {folder}", file=sys.stderr)
+    print(f"fetching {title} into {folder}", file=sys.stderr)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch.folder(folder.parent, ".fetching-") as temporary:
         jars = Path(temporary, "jars")
-        Path(temporary, "pom.xml").write_text(_pom(version))
+        Path(temporary, "pom.xml").write_text(_pom(artifacts, without))
         goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", f"-DoutputDirectory={jars}"]
-        maven = run_program(["mvn", "-q", "-B", *goal], FETCH_SECONDS, "Maven to fetch Hadoop", cwd=temporary)
+        maven = run_program(["mvn", "-q", "-B", *goal], FETCH_SECONDS, f"Maven to fetch {title}", cwd=temporary)
         if maven.returncode:
-            raise ClusterError(f"Maven could not fetch Hadoop {version}:\n{(maven.stdout + maven.stderr)[:1500]}")
+            raise ClusterError(f"Maven could not fetch {title}:\n{(maven.stdout + maven.stderr)[:1500]}")
         for rival_logger in jars.glob("logback*"):
             rival_logger.unlink()
-        test_jar = jars / f"hadoop-hdfs-{version}-tests.jar"
-        with zipfile.ZipFile(test_jar) as archive:
-            archive.extractall(jars / "web", [name for name in archive.namelist() if name.startswith("webapps/")])
-        test_jar.unlink()
+        finish(jars)
         try:
             jars.rename(folder)
         except OSError:
@@ -61,16 +82,12 @@ def fetch_jars(version: str) -> Path:
     return folder
 
 
-def _pom(version: str) -> str:
-    wanted = [("org.apache.hadoop", f"hadoop-{name}", version, "") for name in HADOOP_ARTIFACTS] + [
-        ("org.apache.hadoop", "hadoop-hdfs", version, "tests"),  # no other jar has the NameNode's web pages
-        ("org.slf4j", "slf4j-reload4j", "1.7.36", ""),
-        ("org.lz4", "lz4-java", "1.8.0", ""),
-    ]
+def _pom(artifacts: Sequence[str], without: Sequence[str]) -> str:
+    exclusions = "".join(f"<exclusion><groupId>{g}</groupId><artifactId>*</artifactId></exclusion>" for g in without)
     dependencies = "".join(
-        f"<dependency><groupId>{group}</groupId><artifactId>{name}</artifactId>"
-        f"<version>{release}</version><classifier>{classifier}</classifier></dependency>"
-        for group, name, release, classifier in wanted
+        f"<dependency><groupId>{group}</groupId><artifactId>{name}</artifactId><version>{release}</version>"
+        f"<classifier>{''.join(classifier)}</classifier><exclusions>{exclusions}</exclusions></dependency>"
+        for group, name, release, *classifier in (each.split(":") for each in artifacts)
     )
     return (
         "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId><artifactId>minicluster</artifactId>"

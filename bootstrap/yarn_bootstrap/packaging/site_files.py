@@ -1,6 +1,7 @@
 """This machine's Hadoop settings, for the containers. Their node's own may be private, or lack a nameservice."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -41,9 +42,9 @@ def contents() -> dict[str, bytes]:
     return files
 
 
-def prepare_site(cache_uri: str, dry_run: bool) -> str:
+def prepare_site(cache_uri: str, dry_run: bool, more: Mapping[str, bytes] = {}) -> str:
     """The URI of an archive to localise as NAME."""
-    members: archive.Members = dict(contents())
+    members: archive.Members = {**contents(), **more}
 
     def build(folder: Path) -> Path:
         with (folder / "site.tar.gz").open("wb") as file:

@@ -9,6 +9,7 @@ from yarn_bootstrap.data.blocks import ReadOptions
 from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.tables.directory import find_files
 from yarn_bootstrap.data.tables.partitions import Selection
+from yarn_bootstrap.data.tables.snapshots import Pin, Versions
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.rundir import exports
 
@@ -33,14 +34,18 @@ class PredictConfig:
     where: list[str] = field(default_factory=list)
     require_success: bool = False
     squeeze: bool = False
+    data_version: int | None = None
+    data_as_of: str | None = None
+    snapshots: dict[str, Pin] = field(default_factory=dict)  # that `files` has chosen, and gives from then on
 
     def files(self) -> list[DataFile]:
-        return list(find_files(self.data, Selection.parse(self.where, self.require_success)))
+        versions = Versions(self.data_version, self.data_as_of, self.snapshots)
+        return list(find_files(self.data, Selection.parse(self.where, self.require_success, versions=versions)))
 
     def to_json(self) -> str:
-        return json.dumps(
-            {n: v for n, v in dataclasses.asdict(self).items() if v or n != "squeeze"}
-        )  # --env may be older
+        """An --env may be of a release that lacks the later fields."""
+        later: dict[str, object] = {"squeeze": False, "data_version": None, "data_as_of": None, "snapshots": {}}
+        return json.dumps({n: v for n, v in dataclasses.asdict(self).items() if (n, v) not in later.items()})
 
     @classmethod
     def from_json(cls, text: str) -> "PredictConfig":

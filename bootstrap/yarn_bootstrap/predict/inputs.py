@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.data import mnist
-from yarn_bootstrap.data.blocks import Block, Cells, Decoded, object_array
+from yarn_bootstrap.data.blocks import Block, Cells, Decoded, object_array, spellings
 from yarn_bootstrap.data.coerce import cast, fit
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.formats import examples
@@ -26,6 +26,9 @@ class ByFeature:
 
     def __init__(self, config: PredictConfig, model: Model, stored: Mapping[str, Feature]) -> None:
         self._columns = {name: config.inputs.get(name, name) for name in model.inputs}
+        known = spellings(stored, self._columns.values())
+        stored = {known.get(name, name): feature for name, feature in stored.items()}
+        maps = tuple(name.removesuffix("key") for name in stored if name.endswith(".key"))  # which may have any key
         self._features = {
             name: _feature(name, spec, model.defaults.get(name), stored.get(self._columns[name]))
             for name, spec in model.inputs.items()
@@ -34,7 +37,11 @@ class ByFeature:
             if feature.variable and name + LENGTH_SUFFIX not in stored:
                 self._features.pop(name + LENGTH_SUFFIX, None)  # padding gives it
         self.wanted = {self._columns[name]: feature for name, feature in self._features.items()}
-        absent = [name for name in self._features if self._columns[name] not in stored]
+        absent = [
+            name
+            for name in self._features
+            if self._columns[name] not in stored and not self._columns[name].startswith(maps)
+        ]
         needed = [name for name in absent if self._features[name].default is None]
         if needed or len(absent) == len(self._features):
             raise DataError(
@@ -73,7 +80,8 @@ class AsExamples:
         names = self.wanted if block.payloads is None else self._partitions
         cells = {name: decoded.cells[name] for name in names if name in decoded.cells}
         typed = {
-            n: Cells(cast(n, self.wanted[n], c, decoded.bad), c.counts, c.shape, c.widths) for n, c in cells.items()
+            n: Cells(cast(n, self.wanted[n], c, decoded.bad, True), c.counts, c.shape, c.widths)
+            for n, c in cells.items()
         }
         records = list(examples.encode(typed, block.rows))
         if block.payloads is not None:
@@ -105,4 +113,4 @@ def choose(config: PredictConfig, model: Model, sample: Reader) -> ByFeature | A
             return AsMnist(config, sample.plan)
         if spec.dtype == tf.string and model.parses_examples and name not in sample.features:
             return AsExamples(name, sample.features, sample.partition_columns)
-    return ByFeature(config, model, sample.features)
+    return ByFeature(config, model, sample.features | sample.unnamed)

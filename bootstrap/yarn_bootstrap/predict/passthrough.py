@@ -1,18 +1,22 @@
-"""The columns that pass from the data to the predictions. Those of Parquet and ORC never leave Arrow."""
+"""The columns that pass from the data to the predictions. Those that come as Arrow never leave it."""
 
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from yarn_bootstrap.data.blocks import MISSING, Block, Cells, Decoded, ReadOptions
+from yarn_bootstrap.data.blocks import MISSING, Block, Cells, Decoded, ReadOptions, spellings
 from yarn_bootstrap.data.coerce import cast
 from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.data.files import DataFile
+from yarn_bootstrap.data.formats.arrow_cells import Tree, Unusable
+from yarn_bootstrap.data.formats.avro_types import UNREAD
 from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.data.reader import Reader
+from yarn_bootstrap.data.schema import spelled
 from yarn_bootstrap.errors import DataError
 from yarn_bootstrap.names import require_columns
 
@@ -24,6 +28,9 @@ class PassThrough:
 
     def __init__(self, names: Sequence[str], sample: Reader, fed: Mapping[str, Feature], options: ReadOptions) -> None:
         stored, self._partitions = dict(sample.features), sample.partition_columns
+        known = spellings(stored, names)
+        stored = {known.get(name, name): feature for name, feature in stored.items()}
+        self._partitions = [known.get(name, name) for name in self._partitions]
         for name in fed.keys() & stored.keys():
             if (fed[name].dtype == BYTES) != (stored[name].dtype == BYTES):  # a column of text is read only one way
                 stored[name] = Feature(fed[name].dtype, stored[name].shape)
@@ -36,17 +43,17 @@ class PassThrough:
 
     def read(self, file: DataFile, block: Block, decoded: Decoded) -> list[pa.Array]:
         """A row for every record. Adds those that do not fit to the bad ones."""
-        arrays = []
+        arrays, tree = [], block.table is not None and Tree(block.table)
         for field in self.schema:
-            if block.table is not None and field.name not in dict(file.partition):
-                array = _column(block.table, field.name)
+            if tree and field.name not in dict(spelled(file.partition, self.wanted)):
+                array = _column(file, tree, field.name)
             elif cells := decoded.cells.get(field.name):
                 array = _from_cells(field.name, self.wanted[field.name], cells, decoded.bad)
             else:
                 array = None
             try:
-                arrays.append(pa.nulls(block.rows, field.type) if array is None else array.cast(field.type))
-            except pa.ArrowException as error:
+                arrays.append(pa.nulls(block.rows, field.type) if array is None else _unchanged(array, field.type))
+            except (pa.ArrowException, ValueError) as error:
                 raise DataError(
                     f"cannot keep {field.name} of {file.uri} as {field.type}, unchanged: {error}"
                 ) from error
@@ -63,7 +70,7 @@ def _sample(files: Sequence[DataFile], names: Sequence[str], scanner: Scanner) -
         if isinstance(block, Block):
             is_text &= block.payloads is None
             for name in names if block.table is not None else ():
-                if (column := _column(block.table, name)) is not None:
+                if (column := _column(files[index], Tree(block.table), name)) is not None:
                     kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
                     found.setdefault(name, []).append(pa.schema([(name, kind)]))
     try:
@@ -72,14 +79,25 @@ def _sample(files: Sequence[DataFile], names: Sequence[str], scanner: Scanner) -
         raise DataError(f"a column to keep has different types in different files: {error}") from error
 
 
-def _column(table: pa.RecordBatch, name: str) -> pa.Array | None:
-    """A column, or with a dot a struct's field."""
-    if name in table.schema.names:
-        return table.column(table.schema.names.index(name))
-    for outer, column in zip(table.schema.names, table.columns, strict=True):
-        if name.startswith(f"{outer}.") and pa.types.is_struct(column.type):
-            return _column(pa.record_batch(column.flatten(), [f"{outer}.{each.name}" for each in column.type]), name)
-    return None
+def _column(file: DataFile, tree: Tree, name: str) -> pa.Array | None:
+    try:
+        if (column := tree.find(name)) is not None and column.type == UNREAD:
+            raise Unusable(f"It is {UNREAD.type_name}.")
+    except Unusable as error:
+        raise DataError(f"cannot keep {name} of {file.uri}. {error}") from None
+    return column
+
+
+def _unchanged(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow's cast may round a decimal or a float, and drops the fields of a struct that `kind` lacks."""
+    array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    found = array.cast(kind)
+    if array.type == kind or array.null_count == len(array) or (back := found.cast(array.type)).equals(array):
+        return found
+    whole = {"window": len(array), "container_window": 1 << 30, "element_size_limit": 1 << 30}
+    if back.to_string(**whole) != array.to_string(**whole):  # since NaN is unequal to itself
+        raise ValueError(f"it is {array.type} there")
+    return found
 
 
 def _type_of(feature: Feature, is_text: bool) -> pa.DataType:
@@ -88,7 +106,11 @@ def _type_of(feature: Feature, is_text: bool) -> pa.DataType:
 
 
 def _from_cells(name: str, feature: Feature, cells: Cells, bad: dict[int, str]) -> pa.Array:
-    values = pa.array(cast(name, feature, cells, bad), pa.binary() if feature.dtype == BYTES else None)
+    values = pa.array(
+        cast(name, feature, replace(cells, nulls=None), bad, True),
+        pa.binary() if feature.dtype == BYTES else None,
+        cells.nulls,
+    )
     if feature.shape:
         return pa.ListArray.from_arrays(cells.bounds().astype(np.int32), values, mask=pa.array(cells.counts == MISSING))
     for row in np.flatnonzero(cells.counts > 1).tolist():

@@ -11,10 +11,10 @@ import tensorflow.compat.v1 as tf
 
 from yarn_bootstrap.data.blocks import Block, Damage
 from yarn_bootstrap.data.files import DataFile, Split
-from yarn_bootstrap.data.formats import columnar
+from yarn_bootstrap.data.formats import arrow_cells
 from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.data.reader import MAX_WARNINGS, Reader
-from yarn_bootstrap.data.schema import describe, partition_cells
+from yarn_bootstrap.data.schema import describe, partition_cells, spelled
 from yarn_bootstrap.data.splits import Plan
 from yarn_bootstrap.errors import DataError, UsageError
 from yarn_bootstrap.predict import inputs
@@ -44,7 +44,8 @@ class Scorer:
         self._inputs = inputs.choose(config, self._model, sample)
         self._passthrough = PassThrough(config.keep, sample, self._inputs.wanted, config.options)
         wanted = self._inputs.wanted | self._passthrough.wanted
-        self._partitions = {name: wanted.pop(name) for name in sample.partition_columns if name in wanted}
+        folders = set(map(str.lower, sample.partition_columns))
+        self._partitions = {name: wanted.pop(name) for name in list(wanted) if name.lower() in folders}
         self._scanner = Scanner(config.options, wanted, plan.files if config.skip_bad else ())
 
     def score(self, split: Split) -> Iterator[tuple[pa.Table | None, int]]:
@@ -60,8 +61,8 @@ class Scorer:
 
     def _score(self, file: DataFile, block: Block) -> tuple[pa.Table | None, int]:
         # A column that only passes through may have a type that no feature can have.
-        decoded = block.decode() if block.table is None else columnar.decode(block.table, self._inputs.wanted)
-        for name, value in file.partition:
+        decoded = block.decode() if block.table is None else arrow_cells.decode(block.table, self._inputs.wanted)
+        for name, value in spelled(file.partition, self._partitions):
             if name in self._partitions:
                 decoded.cells[name] = partition_cells(value, self._partitions[name], block.rows)
         fed, kept = self._inputs.read(block, decoded), self._passthrough.read(file, block, decoded)

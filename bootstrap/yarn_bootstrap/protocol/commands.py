@@ -6,9 +6,20 @@ from dataclasses import dataclass
 
 from yarn_bootstrap.protocol.config import Limits, Login, RunConfig
 from yarn_bootstrap.protocol.messages import MASTER, ROLES
-from yarn_bootstrap.protocol.settings import Settings, commas, count, matching, positive, seconds, setting, share
+from yarn_bootstrap.protocol.settings import (
+    Settings,
+    commas,
+    count,
+    filled,
+    matching,
+    positive,
+    seconds,
+    setting,
+    share,
+)
 
 _role = matching("|".join([*ROLES, MASTER]), f"one of {', '.join(ROLES)} and {MASTER}")
+_whole = matching(r"-?\d{1,19}", "a whole number", int)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +59,8 @@ class Reading(Access):
 
     where: Sequence[str] = setting((), "only these partitions, as in 'day>=2026-01-01'", str, "CONDITIONS")
     require_success: bool = setting(False, "refuse a partition that has no _SUCCESS", bool)
+    data_version: int | None = setting(None, "of a Delta table, or an Iceberg snapshot's id", _whole, "N")
+    data_as_of: str | None = setting(None, "the snapshot of that time, as in 2026-03-01T12:00, in UTC", filled, "TIME")
     raw: bool = setting(False, "do not decode TFRecords as Examples", bool)
     header: bool | None = setting(None, "whether text has a header row", bool)
     column_names: Sequence[str] = setting((), "names for the columns of text", commas, "A,B")

@@ -50,12 +50,14 @@ def path_flag(args: Sequence[str], name: str, on_cluster: bool) -> str | None:
     return qualify_flag(name, values[-1], on_cluster) if values else None
 
 
-def data_flags(args: Sequence[str], on_cluster: bool) -> tuple[str | None, str | None, list[str], bool, dict[str, Any]]:
-    """What the arguments give for --data_dir, --eval_data, --where, --require_success, and to hold files out."""
+def data_flags(args: Sequence[str], on_cluster: bool) -> tuple[str | None, str | None, list[str], bool, Any, Any]:
+    """What they give for --data_dir, --eval_data, --where, --require_success, to hold files out, and for a snapshot."""
     data = path_flag(args, "data_dir", on_cluster)
     switches = [arg for arg in args if re.fullmatch(r"--(no)?require[-_]success(=.*)?", arg)]
     is_required = bool(switches and re.fullmatch(r"--require.success(=(true|t|1))?", switches[-1], re.IGNORECASE))
     held_out: dict[str, Any] = {name: flag_values(args, name) for name in ("validation_where", "test_where")}
     if any(flag_values(args, "validation_data")[-1:]):
         held_out["validation_data"] = path_flag(args, "validation_data", on_cluster)
-    return data, data and path_flag(args, "eval_data", on_cluster), flag_values(args, "where"), is_required, held_out
+    version = tuple(next(reversed(flag_values(args, name)), None) for name in ("data_version", "data_as_of"))
+    eval_data = data and path_flag(args, "eval_data", on_cluster)
+    return data, eval_data, flag_values(args, "where"), is_required, held_out, version

@@ -25,6 +25,7 @@ CKP_DIR_KEY = "ckp_dir"  # in the staging directory
 
 # What tasks agree on through the coordinator, beside their splits.
 INPUTS_PREFIX = "inputs/"  # + what was asked for: each file's size, by URI
+SNAPSHOTS_PREFIX = "snapshots/"  # + the same: each table's pin
 INIT_KEY = "init_from"
 
 

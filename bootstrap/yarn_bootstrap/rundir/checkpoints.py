@@ -5,6 +5,7 @@ Its `attachment`, if it has one, names a file in the same folder that is part of
 `tables` is of version 2, so that a release which would leave them out refuses it.
 """
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from yarn_bootstrap.storage import documents
 VERSION, VERSION_WITH_TABLES = 1, 2
 # In a --ckp_dir: the best one, one whose weights a callback has set, and two kinds of state that they rest on.
 FOLDERS = BEST, RESULT, STATISTICS, CALLBACKS = "best", "result", "_statistics", "_callbacks"
+SNAPSHOTS = "snapshots"  # in a position
 _NAME = re.compile(r"model\.ckpt-(\d+)(\.commit|\.damaged|\.meta|\.index|\.data-\d+-of-\d+|_temp)")
 _KEPT = {".commit", ".damaged", ".meta"}
 
@@ -50,6 +52,14 @@ def unfinished(found: Mapping[int, Mapping[str, int]]) -> dict[int, list[str]]:
         step: [suffix for suffix in files if suffix == "_temp" or (step > oldest and not _KEPT.intersection(files))]
         for step, files in found.items()
     }
+
+
+def snapshots(folder: str | None) -> dict[str, Any]:
+    """The pins of the tables that the newest checkpoint's data position is in. Damage is for `restore` to report."""
+    for step in reversed(committed(sizes(folder))) if folder and storage.stat(folder) else ():
+        with contextlib.suppress(DataError):
+            return read(prefix_of(folder or "", step))["position"].get(SNAPSHOTS, {})
+    return {}
 
 
 def read(prefix: str, files: Mapping[str, int] | None = None, suffix: str = ".commit") -> dict[str, Any]:

@@ -56,9 +56,13 @@ def load(files: Sequence[str] = SITE_FILES[:2], leave_out: Callable[[str], objec
         raise UsageError(
             f"cannot read Hadoop's configuration folder {found}.\n  Set HADOOP_CONF_DIR to one that you can."
         )
+    return load_files([found / file for file in files if (found / file).exists()] if found else [], leave_out)
+
+
+def load_files(paths: Sequence[Path], leave_out: Callable[[str], object] | None = None) -> dict[str, str]:
     settings: dict[str, str] = {}
     final: set[str] = set()
-    for path in [found / file for file in files if (found / file).exists()] if found else []:
+    for path in paths:
         for key, value, is_final in _properties(_parse(path), path, 0):
             if key not in final and not (leave_out and leave_out(key)):
                 settings[key] = value

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.data.tables.directory import check_data
+from yarn_bootstrap.data.tables.precheck import check_data
 from yarn_bootstrap.errors import UsageError
 from yarn_bootstrap.packaging import provenance
 from yarn_bootstrap.packaging.job_lookup import check_job
@@ -16,7 +16,7 @@ from yarn_bootstrap.protocol import job_args, rpc, skein_app
 from yarn_bootstrap.protocol.config import RUNS_FOLDER, RunConfig, RunInfo
 from yarn_bootstrap.protocol.skein_app import Application, SkeinStore, own_host, role_of
 from yarn_bootstrap.protocol.status import Status
-from yarn_bootstrap.rundir import name_claims
+from yarn_bootstrap.rundir import checkpoints, name_claims
 from yarn_bootstrap.storage import hadoop_conf, hadoop_user
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.dashboards import Dashboards
@@ -40,11 +40,13 @@ def supervise(given: Mapping[str, Any]) -> int:
     if claim and not claim.decide(app.id):
         raise UsageError(f"a later submission has taken the name {config.name}, so this one does not train")
     check_job(config.entry_point)
+    given_dir = job_args.path_flag(config.job_args, "ckp_dir", on_cluster=True)
     if provenance.VARIABLE not in os.environ:  # or `submit` has checked, and a large table would fill this container
-        check_data(*job_args.data_flags(config.job_args, on_cluster=True))
+        check_data(
+            *job_args.data_flags(config.job_args, on_cluster=True), pins=lambda: checkpoints.snapshots(given_dir)
+        )
     coordinator = Coordinator()
     server = rpc.Server("[::]:0", coordinator.methods(app.id), app.secret())
-    given_dir = job_args.path_flag(config.job_args, "ckp_dir", on_cluster=True)
     default_dir = given_dir or storage.qualify(f"{RUNS_FOLDER}/{app.id}", on_cluster=True)
     info = RunInfo(app.id, config, default_dir, True, f"{own_host()}:{server.port}")
     hint = f"\n  Does that node have {sys.executable}? See: yarn logs -applicationId {app.id}"

@@ -38,6 +38,7 @@ class TaskContext:
         self.cluster: dict[str, list[str]] | None = None
         self.closed = False
         self.columns: dict[str, str] = {}  # the types of all that it has opened, for its errors
+        self.snapshots: dict[str, Any] = {}  # the pin of each table that it has opened
         self.crash_file: int | None = None  # where the agent looks for the stack of a crash
         self.session_runs = 0  # on its server, any of which may have changed a variable
         self._ipc, self.secret = ipc_socket, secret

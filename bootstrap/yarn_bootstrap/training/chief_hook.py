@@ -99,6 +99,7 @@ class ChiefHook(tf.train.SessionRunHook):
     def _save(self, session: tf.Session, last: bool) -> None:
         def read_place() -> tuple[int, Position]:
             position = self._task.splits.position() | self._epochs.position()
+            position |= {checkpoints.SNAPSHOTS: self._task.snapshots} if self._task.snapshots else {}
             return int(session.run(self._steps.variable)), position
 
         final = last and not self._steps.interrupted

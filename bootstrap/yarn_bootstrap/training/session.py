@@ -52,6 +52,8 @@ def refuse_unused_selection(task: TaskContext) -> None:
             "columns",
             "test_where",
             "require_success",
+            "data_version",
+            "data_as_of",
             "max_skipped_share",
         )
 

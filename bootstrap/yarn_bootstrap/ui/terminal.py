@@ -83,6 +83,7 @@ def _provenance(status: Status) -> dict[str, str | None]:
         "code": known.get("code"),
         "environment": known.get("environment"),
         "inputs": inputs and f"{inputs['count']:,} files of {inputs['bytes']:,} bytes in all, {inputs['hash']}",
+        "snapshots": ", ".join(f"version {n} of {table}" for table, n in known.get("snapshots", {}).items()),
         "started from": known.get("init_from"),
         "to repeat it on this machine": known.get("command"),
     }

@@ -6,7 +6,7 @@ import pytest
 
 from support.records import write_ids
 from yarn_bootstrap.client.yarn import fingerprint
-from yarn_bootstrap.data.tables.directory import check_data
+from yarn_bootstrap.data.tables.precheck import check_data
 from yarn_bootstrap.protocol import job_args
 from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.protocol.status import blank

@@ -44,7 +44,7 @@ def test_column_types(tmp_path, caplog, write_table):
         ("steps", [[[1, 2]], [[3, 4], [5, 6]]]),
         ("user.age", [3, 4]),
     ]
-    assert "'map' is left out" in caplog.text
+    assert "map.key, map.value is left out" in caplog.text
     assert "'uneven' is left out" in caplog.text
     assert open_reader(path).features["pair"] == Feature("int16", [2])
     with pytest.raises(DataError, match="'map' has the type map"):

@@ -1,6 +1,7 @@
 """Sends a run to YARN."""
 
 from pathlib import Path
+from typing import Any
 
 import skein
 
@@ -11,7 +12,7 @@ from yarn_bootstrap.client.interrupts import Interrupts
 from yarn_bootstrap.client.yarn import fingerprint, idempotency, preflight, spec
 from yarn_bootstrap.client.yarn.connection import YarnConnection
 from yarn_bootstrap.client.yarn.driver import Driver, shared
-from yarn_bootstrap.data.tables.directory import check_data
+from yarn_bootstrap.data.tables.precheck import check_data
 from yarn_bootstrap.errors import ClusterError, UsageError
 from yarn_bootstrap.packaging import provenance, site_files
 from yarn_bootstrap.packaging.code import local_paths, prepare_code
@@ -21,7 +22,7 @@ from yarn_bootstrap.packaging.job_lookup import check_job, require_tensorflow
 from yarn_bootstrap.progress import say
 from yarn_bootstrap.protocol import job_args
 from yarn_bootstrap.protocol.config import RUNS_FOLDER, RunConfig
-from yarn_bootstrap.rundir import record
+from yarn_bootstrap.rundir import checkpoints, record
 from yarn_bootstrap.storage import hadoop_user, staging
 from yarn_bootstrap.ui import tensorboard
 
@@ -31,8 +32,8 @@ def submit(config: RunConfig, interrupts: Interrupts, claims_name: bool = True) 
     with interrupts.immediate():
         driver = shared()
         preflight.before_submitting()
-        inputs = _check(config)
-        application, python = _prepare(config, dry_run=False)
+        inputs, described = _check(config)
+        application, python = _prepare(config, described, dry_run=False)
 
         def send() -> Connection:
             _check_directory(config)
@@ -51,13 +52,16 @@ def submit(config: RunConfig, interrupts: Interrupts, claims_name: bool = True) 
 
 def dry_run(config: RunConfig) -> skein.ApplicationSpec:
     """What `submit` would send. Nothing is uploaded."""
-    _check(config)
+    _, described = _check(config)
     _check_directory(config)
-    return _prepare(config, dry_run=True)[0]
+    return _prepare(config, described, dry_run=True)[0]
 
 
-def _check(config: RunConfig) -> dict[str, int]:
-    """Refuse what is sure to fail, before anything is uploaded. Returns the sizes of the input files."""
+def _check(config: RunConfig) -> tuple[dict[str, int], dict[str, bytes]]:
+    """Refuse what is sure to fail, before anything is uploaded.
+
+    Returns the sizes of the input files, and the files that spare the containers the Hive metastore.
+    """
     with scratch.folder() as temporary:
         # Whether another environment has a module, only the master can tell.
         check_job(config.entry_point, local_paths(config.code, temporary), may_be_absent=bool(config.env))
@@ -68,13 +72,23 @@ def _check(config: RunConfig) -> dict[str, int]:
     for role in (role for role, count in config.counts.items() if count):
         spec.memory_sizes(role, config)
     spec.master_memory(config)
-    inputs = check_data(*job_args.data_flags(config.job_args, on_cluster=True))
+    flags, hive = job_args.data_flags(config.job_args, on_cluster=True), dict[str, Any]()
+    inputs = check_data(*flags, pins=lambda: checkpoints.snapshots(_directory(config)), hive=hive)
     if config.task_variables.get(hadoop_user.CLIENT) != "libhdfs":
         written = _directory(config) or storage.qualify(RUNS_FOLDER, on_cluster=True)
         preflight.encryption_zones(
             inputs, [written, job_args.path_flag(config.job_args, "export_dir", on_cluster=True)]
         )
-    return inputs
+    return inputs, _hive_files(config, hive)
+
+
+def _hive_files(config: RunConfig, known: dict[str, Any]) -> dict[str, bytes]:
+    code = Path(config.job).read_text(errors="replace") if config.is_file else ""
+    if "hive://" not in f"{config.job_args}{code}".lower():
+        return {}
+    from yarn_bootstrap.data.tables import hive
+
+    return hive.shipped(" ".join(config.job_args), code, known)
 
 
 def _directory(config: RunConfig) -> str | None:
@@ -86,7 +100,7 @@ def _check_directory(config: RunConfig) -> None:
         record.refuse_if_live(ckp_dir, record.find(ckp_dir))
 
 
-def _prepare(config: RunConfig, dry_run: bool) -> tuple[skein.ApplicationSpec, str]:
+def _prepare(config: RunConfig, described: dict[str, bytes], dry_run: bool) -> tuple[skein.ApplicationSpec, str]:
     """Upload what the cluster lacks, unless it is a dry run. Returns the spec, and the Python that it runs."""
     cache = storage.qualify(preflight.CACHE_FOLDER, on_cluster=True)
     if not dry_run:
@@ -96,7 +110,7 @@ def _prepare(config: RunConfig, dry_run: bool) -> tuple[skein.ApplicationSpec, s
     environment = prepare_environment(config.env, cache, dry_run)
     known = provenance.of_config(config, True) | {"archives": {"code": code, "environment": environment.archive}}
     return spec.build(
-        config, environment, code, site_files.prepare_site(cache, dry_run), extra, known
+        config, environment, code, site_files.prepare_site(cache, dry_run, described), extra, known
     ), environment.python
 
 

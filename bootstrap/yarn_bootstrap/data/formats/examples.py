@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format, unknown_fields
 from google.protobuf.message import DecodeError
 
-from yarn_bootstrap.data.blocks import MISSING, UNEVEN, Cells, Decoded, Wanted
+from yarn_bootstrap.data.blocks import MISSING, UNEVEN, Cells, Decoded, Wanted, spellings
 from yarn_bootstrap.data.features import BYTES
 
 RAW_FEATURE = "record"
@@ -77,12 +77,17 @@ def decode(payloads: list[bytes], wanted: Wanted) -> Decoded:
     contexts = [record.context.feature for record in records]
     sequences = [record.feature_lists.feature_list for record in records if record.HasField("feature_lists")]
     stepped = set().union(*sequences)
-    for name in sorted(stepped.union(*contexts)) if wanted is None else wanted:
-        as_bytes = None if wanted is None else wanted[name].dtype == BYTES
+
+    def cells(name: str, as_bytes: bool | None) -> Cells:
         if name in stepped:
-            decoded.cells[name] = _sequence(name, records, as_bytes, decoded.bad)
-        else:
-            decoded.cells[name] = _cells(name, [context.get(name) for context in contexts], as_bytes, decoded.bad)
+            return _sequence(name, records, as_bytes, decoded.bad)
+        return _cells(name, [context.get(name) for context in contexts], as_bytes, decoded.bad)
+
+    for name in sorted(stepped.union(*contexts)) if wanted is None else wanted:
+        decoded.cells[name] = cells(name, None if wanted is None else wanted[name].dtype == BYTES)
+    if wanted and any((each.counts == MISSING).all() for each in decoded.cells.values()):
+        for stored, name in spellings(stepped.union(*contexts), wanted).items():
+            decoded.cells[name] = cells(stored, wanted[name].dtype == BYTES)
     return decoded
 
 
@@ -103,6 +108,10 @@ def _cells(name: str, features: list[Any], as_bytes: bool | None, bad: dict[int,
     ]
     counts = np.fromiter(map(len, lists), np.int64, len(lists))
     dtype = np.result_type(*(KINDS[kind] for kind in present or ["float_list"]))
+    if len(present) > 1:  # integers among floats
+        for row in (row for row, kind in enumerate(kinds) if kind == "int64_list"):
+            if any(float(value) != value for value in lists[row]):
+                bad.setdefault(row, f"Feature {name!r} holds long integers, where other records hold floats.")
     if (counts == 1).all():
         return Cells(np.fromiter([values[0] for values in lists], dtype, len(lists)), counts)
     values = np.fromiter(itertools.chain.from_iterable(values[:] for values in lists), dtype, counts.sum())

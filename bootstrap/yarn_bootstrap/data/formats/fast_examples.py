@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from yarn_bootstrap.data.blocks import Cells, Decoded, object_array
+from yarn_bootstrap.data.blocks import Cells, Decoded, object_array, spellings
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.formats import examples
 
@@ -70,6 +70,10 @@ class _Parser:
             counts = list(map(np.diff, bounds))
             # TensorFlow passes over feature lists, so what looks missing may be among them.
             if not all(map(np.all, counts)) and examples.Outline.FromString(b"".join(payloads)).feature_lists:
+                return None
+            if not all(map(np.any, counts)) and spellings(
+                examples.Record.FromString(b"".join(payloads)).context.feature, self._names
+            ):
                 return None
         except (self._refusal, UnicodeDecodeError, DecodeError):  # the second, if its message quotes the payload
             return None

@@ -13,7 +13,6 @@ from yarn_bootstrap.data.formats.source import HEAD_BYTES, Source
 
 Scan = Callable[[Source, Split], Iterator[Block | Damage]]
 _OTHER_FORMATS = {
-    rb"Obj\x01": "an Avro file",
     rb"SEQ[\x01-\x06]": "a Hadoop SequenceFile",
     rb"RCF\x01": "a Hive RCFile",
     rb"PK\x03\x04": "a zip archive, such as an Excel workbook",
@@ -32,7 +31,7 @@ _OTHER_FORMATS = {
     rb"\s*<(\?xml|!DOCTYPE|!doctype|html)": "XML or HTML",
     rb"version https://git-lfs": "a Git LFS pointer",
 }
-_MAGICS = [b"PAR1", b"ORC", b"\xff\xfe", b"\xfe\xff", *_OTHER_FORMATS]
+_MAGICS = [b"PAR1", b"ORC", b"Obj\x01", b"\xff\xfe", b"\xfe\xff", *_OTHER_FORMATS]
 
 
 class Reading(Protocol):
@@ -68,11 +67,13 @@ FORMATS = (
     TFRECORD := Format(
         "TFRecord", lambda head: tfrecord.length_in(head[: tfrecord.HEADER_BYTES]) is not None, "tfrecord_file"
     ),
-    Format("Parquet", re.compile(rb"PAR1[\x00-\x1f]").match, "columnar", seeks=True),
+    Format("Parquet", re.compile(rb"PAR1([\x00-\x1f]|.{0,3}\x00)", re.S).match, "columnar", seeks=True),
     Format("ORC", re.compile(rb"ORC.*[\x00\x02-\x08]", re.S).match, "columnar", seeks=True),
+    Format("Avro", re.compile(rb"Obj\x01").match, "avro", seeks=True),
     IDX := Format("IDX", lambda head: idx.size_of(head) is not None, "idx"),
     TEXT := Format("text", _is_text, "text"),
 )
+HIVE_TEXT = Format("Hive text", _is_text, "hive_text")  # of a table whose metastore says how to read it
 
 
 def identify(source: Source) -> Format | None:
@@ -91,7 +92,11 @@ def identify(source: Source) -> Format | None:
             source.codec = None  # the header of a cut-off IDX file can pass for that of a Hadoop block
     if not head:
         return None
-    found = _format_of(head, is_named_tfrecord=".tfrecord" in storage.name(source.file.uri).lower())
+    found = (
+        _format_of(head, is_named_tfrecord=".tfrecord" in storage.name(source.file.uri).lower())
+        if not source.file.table
+        else _in_table(head, bool(source.file.table.text_format))
+    )
     if found.seeks and source.codec:
         raise Unreadable(f"It is {found.name} inside {source.codec}, which allows no seeking. Decompress it.")
     source.kind = found.name
@@ -112,20 +117,33 @@ def _decompressed_head(source: Source) -> bytes:
     return head
 
 
+def _in_table(head: bytes, is_text: bool) -> Format:
+    found = next((each for each in FORMATS if each.seeks and each.detect(head)), None)
+    if is_text == bool(found):
+        raise Unreadable(
+            f"It is {found.name if found else 'no Parquet, ORC or Avro file'}, unlike what its table says."
+        )
+    return found or HIVE_TEXT
+
+
 def _format_of(head: bytes, is_named_tfrecord: bool) -> Format:
     found = next((each for each in FORMATS if each.detect(head)), None)
     if found and found is not TEXT:
         return found
     for pattern, kind in _OTHER_FORMATS.items():
         if re.match(pattern, head, re.S):
-            raise Unreadable(f"It is {kind}. The formats read are TFRecord, Parquet, ORC, CSV, Hive text and IDX.")
+            raise Unreadable(
+                f"It is {kind}. The formats read are TFRecord, Parquet, ORC, Avro, CSV, Hive text and IDX."
+            )
     if found and not is_named_tfrecord:
         return found
     if found and len(head) >= 4:
         raise Unreadable("It is CSV or other text, though named like a TFRecord file. Rename or remove it.")
     if head[4:8] == bytes(4) or len(head) < 8 or is_named_tfrecord:
         return TFRECORD  # with its first header damaged
-    raise Unreadable(f"It starts with {head[:12].hex(' ')}, which is no TFRecord, Parquet, ORC, text or IDX file.")
+    raise Unreadable(
+        f"It starts with {head[:12].hex(' ')}, which is no TFRecord, Parquet, ORC, Avro, text or IDX file."
+    )
 
 
 def is_empty(file: DataFile) -> bool:

@@ -17,6 +17,7 @@ from yarn_bootstrap.data.blocks import (
     ReadOptions,
     Unreadable,
     Wanted,
+    spellings,
 )
 from yarn_bootstrap.data.features import BYTES
 from yarn_bootstrap.data.files import Split, even_splits
@@ -59,7 +60,7 @@ def _blocks(
     start, end, uri = split.start, split.end, source.file.uri
     if split.first is None and not source.codec:
         if source.is_hive_text:
-            start, end = _line_start(source, start), _line_start(source, end)
+            start, end = line_start(source, start), line_start(source, end)
         elif start:
             return
         else:
@@ -83,7 +84,7 @@ def _blocks(
     yield from damage
 
 
-def _line_start(source: Source, offset: int) -> int:
+def line_start(source: Source, offset: int) -> int:
     """Where the first line starts that does not start before `offset`."""
     for piece in source.pieces(offset - 1) if offset else ():
         if (found := piece.find(b"\n")) >= 0:
@@ -158,7 +159,8 @@ def _decode(rows: list[Row], layout: Layout, wanted: Wanted, options: ReadOption
     else:
         owners = np.repeat(np.arange(len(lengths)) % width, lengths)
         columns = np.split(codes[np.argsort(owners, kind="stable")], np.cumsum(np.bincount(owners))[:-1])
-    for index, (name, column) in enumerate(zip(layout.names, columns, strict=True)):
+    known = spellings(set(layout.names), wanted or ())
+    for index, (name, column) in enumerate(zip((known.get(n, n) for n in layout.names), columns, strict=True)):
         counts = None if lengths is None else lengths[index::width]
         if not name:
             stray = texts.cells(name, column, counts, BYTES, {})

@@ -113,7 +113,7 @@ def _is_header(uri: str, rows: list[Row], wanted: Wanted, options: ReadOptions) 
             f"Line {rows[0].line:,} could be a header or a record: it has both {word!r:.40} and {numbers[0]!r:.40} "
             "above numbers. Give the `header` option."
         )
-    if tops or not rows[1:] or (wanted and not wanted.keys().isdisjoint(cells)):
+    if tops or not rows[1:] or (wanted and not set(map(str.lower, wanted)).isdisjoint(map(str.lower, cells))):
         return True
     if any(top and top == cell for row in rows[1:] for top, cell in zip(cells, row.cells, strict=False)):
         return False  # a name would not be among its column's values

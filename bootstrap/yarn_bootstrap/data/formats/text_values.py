@@ -68,11 +68,9 @@ class Texts:
             for row, text in Cells(self.as_bytes[codes], cells.counts).rows_of(wrong) if wrong.any() else ():
                 bad.setdefault(row, _complaint(name, text, dtype))
         if null.any():
-            for row, _ in cells.rows_of(null) if lengths is not None else ():
-                if cells.counts[row] > 1:
-                    bad.setdefault(row, f"Feature {name!r} has a null inside its list.")
             absent = (cells.counts == 1) & null[cells.bounds()[:-1]]
-            cells.values = cells.values[~np.repeat(absent, cells.counts)]
+            kept = ~np.repeat(absent, cells.counts)
+            cells.values, cells.nulls = cells.values[kept], null[kept] if null[kept].any() else None
             cells.counts = np.where(absent, MISSING, cells.counts)
         if dtype.kind == "b" and (cells.values >> 1 == 0).all():
             cells.values = cells.values.astype(bool)

@@ -1,31 +1,22 @@
 """Finds the data files that a path names, and tells the train, validation and test parts apart."""
 
+import collections
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.data.files import DataFile, sizes_of
-from yarn_bootstrap.data.tables.glob import Glob, below, is_hidden, partition_of
-from yarn_bootstrap.data.tables.partitions import EVERYTHING, BadCondition, Selection
-from yarn_bootstrap.errors import DataError
+from yarn_bootstrap.data.files import DataFile, snapshots_of
+from yarn_bootstrap.data.tables import folders, warehouse
+from yarn_bootstrap.data.tables.glob import Glob, below, partition_of
+from yarn_bootstrap.data.tables.partitions import Selection
+from yarn_bootstrap.data.tables.snapshots import Versions
+from yarn_bootstrap.errors import DataError, UsageError
 from yarn_bootstrap.storage.uris import split_list
 
 LARGEST_EMPTY_FILE = 64  # what a codec makes of no bytes at all
 
-_NOT_DATA = re.compile(
-    r"(readme|license|licence|notice)(\.(txt|rst))?|.*\.(md|crc)|.*_\$folder\$|(dataset_info|features)\.json", re.I
-)
-_TABLE_MARKS = {
-    "Delta Lake": re.compile(r"(^|/)_delta_log(/|$)"),
-    "Hudi": re.compile(r"(^|/)\.hoodie(/|$|_partition_metadata)"),
-    "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$"),
-    "Hive ACID": re.compile(
-        r"(^|/)((base_\d{7,}|(delete_)?delta_\d{7,}_\d{7,})(_v?\d+)*/|_orc_acid_version$|_metadata_acid$)"
-    ),
-}
 _PART_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
@@ -57,21 +48,23 @@ NOTHING = HeldOut()
 def find_parts(
     data: str | Sequence[str],
     eval_data: str | Sequence[str] | None = None,
-    selection: Selection = EVERYTHING,
+    selection: Selection | None = None,
     held_out: HeldOut = NOTHING,
 ) -> Parts:
     """List the files of each part, in a fixed order. Raises DataError if there is nothing to train on.
 
     The conditions of `selection` are for `data` alone. A part that a flag gives replaces the one that names give.
     """
-    unconditional = Selection(require_success=selection.require_success)
+    selection = selection or Selection()
+    listed = _find(data, selection)
+    unconditional = Selection(require_success=selection.require_success, versions=selection.versions.unasked())
     test = _partitions(data, held_out.test_where, selection, "--test_where")
     validation = _partitions(data, held_out.validation_where, selection, "--validation_where")
     if held_out.validation_data is not None:
         found = find_files(held_out.validation_data, unconditional)
         validation = [file for file, path in found.items() if part_of(path) == "validation"] or list(found)
-    listed = _find(data, selection)
-    kept = {file: listed[file] for file in _without(listed, test + validation)}
+    paths = {file.uri: path for file, path in listed.items()}
+    kept = {file: paths[file.uri] for file in _without(listed, test + validation)}
     if listed and not kept:
         raise DataError("every file of the training data is held out for validation or testing, so none is left")
     named = _divide(kept, has_test=bool(test) or eval_data is not None)
@@ -80,49 +73,37 @@ def find_parts(
         given = _divide(_find(eval_data, unconditional))
         _refuse_empty(test := given.test or given.train, eval_data)
         train = _without(train, test) or train
-    if both := _without(validation, _without(validation, test)):
+    apart = {file.uri: file for file in _without(validation, test)}
+    if both := [file for file in validation if file.uri not in apart]:
         raise DataError(f"{_some(both)} is given both for validation and for testing")
     _refuse_empty(train, data)
-    measured = (test or named.test, validation or _without(named.validation, test))
+    measured = (test or named.test, list(apart.values()) or _without(named.validation, test))
     return Parts([file for file in train if file.size], *([] if _all_empty(files) else files for files in measured))
 
 
 def _partitions(data: str | Sequence[str], where: Sequence[str], like: Selection, flag: str) -> list[DataFile]:
-    return list(find_files(data, Selection.parse(where, like.require_success, flag))) if where else []
+    return list(find_files(data, Selection.parse(where, like.require_success, flag, like.versions))) if where else []
 
 
 def _without(files: Iterable[DataFile], others: Iterable[DataFile]) -> list[DataFile]:
-    uris = {file.uri for file in others}
-    return [file for file in files if file.uri not in uris]
-
-
-def find_files(data: str | Sequence[str], selection: Selection = EVERYTHING) -> dict[DataFile, str]:
-    """Every data file of every part, with its path below the folder that was named."""
-    found = _find(data, selection)
-    _refuse_empty(list(found), data)
+    """If only some rows of a file are among the others, the rest stay."""
+    held = collections.defaultdict(list)
+    for other in others:
+        held[other.uri].append(other.table.where if other.table else ())
+    found = []
+    for file in files:
+        if not (parts := held.get(file.uri)):
+            found.append(file)
+        elif file.table and all(parts):
+            found.append(replace(file, table=replace(file.table, unless=(*file.table.unless, *parts))))
     return found
 
 
-def check_data(
-    data: str | None,
-    eval_data: str | None,
-    where: Sequence[str],
-    require_success: bool,
-    held_out: Mapping[str, Any] = {},
-) -> dict[str, int]:
-    """The sizes of a job's input files. Raises DataError if the data is missing, unfinished or empty."""
-    if not data:
-        return {}
-    try:
-        parts = find_parts(data, eval_data, Selection.parse(where, require_success))
-    except BadCondition:  # the job may have a --where of its own. If it has not, it says the same
-        parts = find_parts(data, eval_data)
-    if any(held_out.values()):
-        try:
-            parts = find_parts(data, eval_data, Selection.parse(where, require_success), HeldOut(**held_out))
-        except (BadCondition, DataError) as error:  # these too may be the job's own flags, so its tasks decide
-            logging.warning("%s", error)
-    return sizes_of([*parts.train, *parts.test, *parts.validation])
+def find_files(data: str | Sequence[str], selection: Selection | None = None) -> dict[DataFile, str]:
+    """Every data file of every part, with its path below the folder that was named."""
+    found = _find(data, selection or Selection())
+    _refuse_empty(list(found), data)
+    return found
 
 
 def part_of(path: str) -> str | None:
@@ -161,18 +142,26 @@ def _some(files: Sequence[DataFile]) -> str:
 
 def _find(data: str | Sequence[str], selection: Selection) -> dict[DataFile, str]:
     paths = split_list(data)
-    if isinstance(data, str) and len(paths) > 1 and "://" not in paths[-1] and storage.stat(data):
+    if (
+        isinstance(data, str)
+        and len(paths) > 1
+        and "://" not in paths[-1]
+        and not data.startswith("hive:")
+        and storage.stat(data)
+    ):
         paths = [data]
     found: dict[str, tuple[DataFile, str]] = {}
     passed_over: list[str] = []
     for path in paths:
+        if (of_table := warehouse.files(path.rstrip("/") or path, selection)) is not None:
+            own = [path.rstrip("/").rpartition("/")[2]] * (len(paths) > 1)
+            for file in of_table:
+                constants = file.table.constants if file.table else ()
+                found.setdefault(file.uri, (file, "/".join([*own, *(f"{name}={value}" for name, value in constants)])))
+            continue
         glob = Glob(path.rstrip("/") or path, selection)
         base, passed_over = glob.base, passed_over + glob.passed_over
-        for folder in {storage.parent(match.uri) for match in glob.matches if match.uri != base} - {base}:
-            _refuse_tables(folder, [])
-        _refuse_tables(base, glob.entries)
-        entries = list(_data_entries(base, glob.entries))
-        for entry in entries:
+        for entry in (entries := folders.data_entries(glob)):
             inner = below(base, entry.uri)
             partition = partition_of(base, inner.rpartition("/")[0])
             selection.check_columns(partition, entry.uri)
@@ -187,40 +176,18 @@ def _find(data: str | Sequence[str], selection: Selection) -> dict[DataFile, str
         raise DataError(
             f"{selection.flag} {selection.where!r} matches no data in {', '.join(paths)}. It rules out {others}."
         )
+    _refuse_unused_version([file for file, _ in found.values()], selection.versions)
     return _pair_idx(dict(found[uri] for uri in sorted(found)))
 
 
-def _refuse_tables(base: str, entries: list[storage.Entry]) -> None:
-    """Refuse a table whose log says which files count, also when only a partition or a file of it is named."""
-    root = base
-    while "=" in storage.name(root):
-        root = storage.parent(root)
-    paths = [f"{storage.name(base)}/{below(base, entry.uri)}" for entry in entries]
-    paths += [mark for mark in ("_delta_log", ".hoodie") if storage.stat(storage.join(root, mark))]
-    if storage.name(root) == "data":
-        metadata = storage.stat(storage.join(storage.parent(root), "metadata"))
-        if metadata and metadata.is_dir:
-            paths += [f"metadata/{storage.name(entry.uri)}" for entry in storage.listdir(metadata.uri)]
-    for kind, mark in _TABLE_MARKS.items():
-        if any(map(mark.search, paths)):
-            raise DataError(
-                f"cannot read {base}: it holds files of a table in {kind} format, which include deleted and "
-                "superseded rows.\n  Export the table to plain Parquet first, with Spark or Hive."
-            )
-
-
-def _data_entries(base: str, entries: list[storage.Entry]) -> Iterator[storage.Entry]:
-    tfds = {entry.uri.rpartition("/")[0] for entry in entries if entry.uri.endswith("/dataset_info.json")}
-    for entry in entries:
-        names = below(base, entry.uri).split("/")
-        if entry.is_dir or is_hidden(below(base, entry.uri)):
-            continue
-        if names[-1].endswith("._COPYING_"):
-            logging.warning("%s is left out: it is still being copied, or its copy broke off", entry.uri)
-        elif names[-1].endswith((".json", ".txt")) and entry.uri.rpartition("/")[0] in tfds:
-            continue
-        elif not _NOT_DATA.fullmatch(names[-1]):
-            yield entry
+def _refuse_unused_version(files: list[DataFile], versions: Versions) -> None:
+    tables = {snapshot.table for snapshot in snapshots_of(files)}
+    plain = next((file for file in files if not file.table or file.table.snapshot.version is None), None)
+    if versions.asked is not None and plain:
+        flag = "--data_as_of" if versions.as_of else "--data_version"
+        raise UsageError(f"{flag} has no effect on {plain.uri}, which is in no Delta or Iceberg table")
+    if versions.number is not None and len(tables) > 1:
+        raise UsageError("--data_version is a version of one table, and the data has several. Use --data_as_of.")
 
 
 def _pair_idx(found: dict[DataFile, str]) -> dict[DataFile, str]:

@@ -9,7 +9,7 @@ from yarn_bootstrap.data.blocks import Damage, Place, ReadOptions
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats.scan import Scanner
-from yarn_bootstrap.data.schema import SchemaInference, partition_features
+from yarn_bootstrap.data.schema import SchemaInference, partition_features, spelled
 from yarn_bootstrap.errors import DataError
 
 PROBLEMS_A_FILE = 10
@@ -41,11 +41,12 @@ def check(files: Sequence[DataFile], options: ReadOptions, progress: Callable[[i
             problems.append(Damage(Place(), " ".join(str(error).split())))
         report.records[file] = inference.records - before
         report.problems += [(file, damage) for damage in problems]
-        given = {name for name, value in file.partition if value is not None}
+        given = {name for name, value in spelled(file.partition, partitions) if value is not None}
         absent.update(dict.fromkeys(partitions.keys() - given, report.records[file]))
         done += file.size
         progress(done)
-    stored = {name: feature for name, feature in inference.features().items() if name not in partitions}
+    folders = set(map(str.lower, partitions))
+    stored = {name: feature for name, feature in inference.features().items() if name.lower() not in folders}
     report.features = stored | partitions
     report.missing = {name: inference.missing(name) if name in stored else absent[name] for name in report.features}
     report.problems.sort(key=lambda problem: problem[0].uri)

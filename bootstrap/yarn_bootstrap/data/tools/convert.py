@@ -12,11 +12,12 @@ from yarn_bootstrap import storage
 from yarn_bootstrap.data import changes
 from yarn_bootstrap.data.blocks import Block, Cells, Damage, Decoded, ReadOptions, object_array
 from yarn_bootstrap.data.coerce import cast
+from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats import examples
 from yarn_bootstrap.data.formats.scan import Scanner
 from yarn_bootstrap.data.reader import MAX_WARNINGS
-from yarn_bootstrap.data.schema import SchemaInference, describe, partition_cells, partition_features
+from yarn_bootstrap.data.schema import SchemaInference, describe, partition_cells, partition_features, spelled
 from yarn_bootstrap.data.tables.directory import part_of
 from yarn_bootstrap.data.tools import writing
 from yarn_bootstrap.errors import DataError
@@ -88,7 +89,13 @@ class _Converter:
         self._skip_bad, self._progress, self._done = skip_bad, progress, 0
         self._partitions = partition_features(files)
         options = replace(options, raw=True)
-        self._features = self._infer_schema(files, Scanner(options)).features()
+        inference, folders = self._infer_schema(files, Scanner(options)), set(map(str.lower, self._partitions))
+        if holed := inference.in_structs(with_nulls=True):
+            logging.warning("a TFRecord has no null within a list, so these are left out: %s", names_of(holed))
+        self._features = {name: each for name, each in inference.features().items() if name not in holed}
+        self._features = {
+            name: each for name, each in self._features.items() if name.lower() not in folders
+        } or self._features
         self._scanner, self._done = Scanner(options, self._features, files if skip_bad else ()), 0
         if doubles := [name for name, f in (self._features | self._partitions).items() if f.dtype == np.float64]:
             logging.warning("a TFRecord has no float64, so these become float32: %s", names_of(doubles))
@@ -131,7 +138,10 @@ class _Converter:
         self.skipped += damage.records
 
     def _folder_cells(self, file: DataFile, rows: int) -> dict[str, Cells]:
-        return {name: partition_cells(value, self._partitions[name], rows) for name, value in file.partition}
+        return {
+            name: partition_cells(value, self._partitions[name], rows)
+            for name, value in spelled(file.partition, self._partitions)
+        }
 
     def _copied(self, file: DataFile, payloads: list[bytes]) -> list[bytes]:
         if not file.partition:
@@ -152,6 +162,6 @@ class _Converter:
             if cells.values.dtype == np.uint64:
                 for row, value in cells.rows_of(cells.values >= 2**63):
                     decoded.bad.setdefault(row, f"Feature {name!r} holds {value}, which is too large for int64.")
-            if cells.values.dtype != feature.dtype:
-                cells.values = cast(name, feature, cells, decoded.bad)
+            stored = Feature(np.float32) if feature.dtype.kind == "f" and cells.values.dtype.kind in "iu" else feature
+            cells.values = cast(name, stored, cells, decoded.bad, exact=True)
         return list(examples.encode(decoded.cells | self._folder_cells(file, rows), rows))

@@ -228,7 +228,7 @@ def open_data(
         """A partition column that tells the parts apart may be absent from a part that lives elsewhere."""
         absent = [] if features else [name for name in train.partition_columns if not _has(plan, name)]
         wanted = {name: feature for name, feature in train.features.items() if name not in absent}
-        return Reader(plan, wanted, columns=columns if features else None, **how)
+        return Reader(plan, wanted, columns=columns if features else None, is_inferred=not features, **how)
 
     return _datasets(found, train, reader_of)
 
@@ -240,7 +240,7 @@ def _skips_bad(given: bool | None) -> bool:
 
 
 def _has(plan: Plan, partition: str) -> bool:
-    return any(partition in dict(file.partition) for file in plan.files)
+    return any(name.lower() == partition.lower() for file in plan.files for name, _ in file.partition)
 
 
 def open_mnist(path: Paths | None = None, *, options: ReadOptions | None = None) -> tuple[Dataset, Dataset | None]:

@@ -3,17 +3,20 @@
 import base64
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.data.files import DataFile, sizes_of
+from yarn_bootstrap.data.files import DataFile, sizes_of, snapshots_of
 from yarn_bootstrap.data.splits import Plan, make_plan
 from yarn_bootstrap.data.tables.directory import NOTHING, HeldOut, find_parts
 from yarn_bootstrap.data.tables.partitions import Selection
-from yarn_bootstrap.job_flags import settings
-from yarn_bootstrap.protocol.messages import INPUTS_PREFIX
+from yarn_bootstrap.data.tables.snapshots import Versions, pin_of
+from yarn_bootstrap.job_flags import FLAGS, settings
+from yarn_bootstrap.protocol.messages import INPUTS_PREFIX, SNAPSHOTS_PREFIX
+from yarn_bootstrap.rundir import checkpoints
 from yarn_bootstrap.storage.uris import split_list
-from yarn_bootstrap.task import context
+from yarn_bootstrap.task import check_mode, context
 from yarn_bootstrap.waiting import wait_for
 
 Paths = str | Sequence[str]
@@ -36,7 +39,13 @@ def find(path: Paths, eval_data: Paths | None, selection: Selection) -> Plans:
     held_out = HeldOut(qualified(settings.validation_data), settings.validation_where or (), settings.test_where or ())
 
     def listing() -> list[list[DataFile]]:
-        parts = find_parts(train_paths, test_paths, selection, held_out)
+        resumed = {} if settings.reset_data_position or check_mode.current else checkpoints.snapshots(FLAGS.ckp_dir)
+        versions = Versions(settings.data_version, settings.data_as_of, resumed | task.snapshots)
+        if FLAGS.data_dir and train_paths != qualified(FLAGS.data_dir):
+            versions = versions.unasked()  # the two flags are about --data_dir, if there is one
+        parts = find_parts(train_paths, test_paths, replace(selection, versions=versions), held_out)
+        for text in versions.notes:
+            task.note(text)
         return [parts.train, parts.test, parts.validation]
 
     key = repr((train_paths, test_paths)) + selection.where + (repr(held_out) if held_out != NOTHING else "")
@@ -61,4 +70,8 @@ def agreed_plans(task: context.TaskContext, key: str, listing: Callable[[], list
 
     # The storage's deadlines bound the listing, and the supervisor's a worker that is lost in it.
     texts = wait_for("another worker to list the data", agreed, math.inf, every=0.05 + task.index / 1000)
-    return [Plan.from_bytes(base64.b64decode(text)) for text in texts]
+    plans = [Plan.from_bytes(base64.b64decode(text)) for text in texts]
+    snapshots = snapshots_of(file for plan in plans for file in plan.files)
+    if pins := {each.table: pin_of(each) for each in snapshots if each.version is not None}:
+        task.snapshots = task.snapshots | task.shared.set_if_absent(SNAPSHOTS_PREFIX + key, pins)
+    return plans
