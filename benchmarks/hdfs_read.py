@@ -1,4 +1,4 @@
-"""How fast TensorFlow's readers are on hdfs://, as a share of their speed on local disk. The target is 0.7.
+"""How fast TensorFlow's readers are on hdfs://, as a share of their speed on local disk. The target is 0.85.
 
     python benchmarks/hdfs_read.py hdfs:///tmp
 
@@ -20,7 +20,7 @@ import tensorflow as tf
 from yarn_bootstrap import storage
 from yarn_bootstrap.storage import plugin
 
-TARGET = 0.7
+TARGET = 0.85
 BATCH = 100
 
 

@@ -8,10 +8,9 @@ from support.clusters import stopped_afterwards
 from support.manual import SHORT_CUTS, figures, follow, section
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    "prelude", [SHORT_CUTS, pytest.param("", marks=pytest.mark.slow)], ids=["quick", "to the letter"]
-)
+@pytest.mark.parametrize("prelude", [SHORT_CUTS, ""], ids=["quick", "to the letter"])
 def test_the_tutorial(user, request, prelude):
     if prelude:
         request.getfixturevalue("hdfs_home")

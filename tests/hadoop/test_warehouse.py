@@ -93,9 +93,8 @@ SALES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "version", [pytest.param("2.3.9", marks=pytest.mark.slow), pytest.param("3.1.3", marks=pytest.mark.slow), "4.0.1"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("version", metastore.ARTIFACTS)
 def test_a_metastore_says_what_a_table_is(tmp_path, monkeypatch, version):
     monkeypatch.setenv("HADOOP_CONF_DIR", str(tmp_path))
     monkeypatch.setenv("HIVE_CONF_DIR", str(tmp_path / "hive/client"))
@@ -139,7 +138,7 @@ def test_a_metastore_that_needs_kerberos(secure_hadoop, tmp_path, monkeypatch, p
         monkeypatch.setenv("HIVE_CONF_DIR", str(tmp_path / "hive/client"))
         assert rows_in(files_of("hive://default.sales")) == SALES
         monkeypatch.setenv("KRB5CCNAME", f"FILE:{tmp_path}/none")
-        with pytest.raises(UsageError, match="(?s)cannot authenticate to hdfs/localhost.*kinit"):
+        with pytest.raises(UsageError, match=r"(?s)cannot authenticate to hdfs/localhost.*kinit"):
             files_of("hive://default.sales")
         monkeypatch.setenv(
             "HIVE_CONF_DIR",

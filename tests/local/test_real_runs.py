@@ -29,6 +29,7 @@ def job(user, work, before=""):
     return "job.py"
 
 
+@pytest.mark.slow
 def test_the_step_counts_every_batch_and_each_checkpoint_holds_the_step_of_its_name(user):
     work = """
 step, weight = tf.train.get_or_create_global_step(), tf.get_variable("weight", initializer=0.0)

@@ -31,6 +31,7 @@ def auc_of_fit(folder, epochs):
     return model.evaluate(*job.prepare(test), batch_size=4096, verbose=0, return_dict=True)["auc"]
 
 
+@pytest.mark.slow
 def test_the_first_night_matches_fit_and_later_ones_are_no_worse_though_ads_change_and_a_worker_dies(user):
     assert user("data", "clicks", "table", "--rows=25000", "--drift=0.05", *(f"--day={day}" for day in DAYS)).code == 0
     nights = []

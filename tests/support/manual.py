@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-# In CI the cluster runs already, and its nodes use this Python, since unpacking one takes minutes.
+# With these the cluster runs already, and its nodes use this Python, since unpacking one takes minutes.
 SHORT_CUTS = f"""
 mkdir -p mini && touch mini/env.sh
 yarn-bootstrap() {{

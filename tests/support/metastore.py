@@ -47,7 +47,17 @@ def write_site(folder, settings):
 def running(folder, version, **more):
     """Yields its port. Its site file is in `folder`, and its tables outlast it there."""
     artifacts = [f"org.apache.hive:{ARTIFACTS[version]}:{version}", "org.apache.derby:derby:10.14.2.0"]
-    unneeded = ["org.apache.hadoop", "org.apache.hbase", "co.cask.tephra", "org.pentaho", "jdk.tools"]
+    artifacts += ["commons-collections:commons-collections:3.2.2"]  # which an older Hadoop would bring
+    artifacts += [f"org.apache.hive:hive-exec:{version}:core", "com.lmax:disruptor:3.3.0"] * (is_old := version < "3")
+    unneeded = [
+        "org.apache.calcite",
+        "org.apache.calcite.avatica",
+        "org.apache.hadoop",
+        "org.apache.hbase",
+        "co.cask.tephra",
+        "org.pentaho",
+        "jdk.tools",
+    ]
     own = jars.fetch(f"hive-{version}", f"Hive's metastore {version}", artifacts, without=unneeded)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -59,7 +69,7 @@ def running(folder, version, **more):
         "hive.metastore.try.direct.sql": "false",
         "hive.metastore.warehouse.dir": f"file://{folder}/warehouse",
         "hive.metastore.thrift.bind.host": "localhost",
-        "hive.metastore.expression.proxy": f"{package}.DefaultPartitionExpressionProxy",
+        **({} if is_old else {"hive.metastore.expression.proxy": f"{package}.DefaultPartitionExpressionProxy"}),
         "metastore.task.threads.always": f"{package}.events.EventCleanerTask",
         "metastore.task.threads.remote": f"{package}.events.EventCleanerTask",
         "metastore.metadata.transformer.class": " ",
@@ -87,19 +97,19 @@ def running(folder, version, **more):
         process.wait(30)
 
 
-def _storage(columns, location, kind, **serde):
+def _storage(columns, location, kind, serde):
     fields = [API.Column(*pair) for pair in columns.items()]
-    return API.Storage(fields, str(location), kind[1], API.SerDe(kind[0], serde))
+    return API.Storage(fields, str(location), kind[1], API.SerDe(kind[0], dict(serde)))
 
 
 def create(
-    port, name, columns, location, kind, keys={}, partitions={}, table_type="EXTERNAL_TABLE", serde={}, **properties
-):  # noqa: B006
+    port, name, columns, location, kind, keys=(), partitions=(), table_type="EXTERNAL_TABLE", serde=(), **properties
+):
     """`partitions` are by their values, each a location and a kind."""
     with client_context(API.Metastore, "127.0.0.1", port, socket_timeout=60_000) as client:
-        keyed, stored = [API.Column(*pair) for pair in keys.items()], _storage(columns, location, kind, **serde)
+        keyed, stored = [API.Column(*pair) for pair in dict(keys).items()], _storage(columns, location, kind, serde)
         client.create_table(
             API.Table(name, "default", "tests", stored, keyed, {"EXTERNAL": "TRUE"} | properties, table_type)
         )
-        for values, place in partitions.items():
-            client.add_partition(API.Partition(list(values), "default", name, _storage(columns, *place, **serde), {}))
+        for values, place in dict(partitions).items():
+            client.add_partition(API.Partition(list(values), "default", name, _storage(columns, *place, serde), {}))

@@ -34,7 +34,8 @@ def rows_in(files):
     plan, rows = Plan.from_bytes(make_plan(files).to_bytes()), []
     for block in (each for split in plan.splits for each in Scanner(ReadOptions()).scan(plan.files[split.file], split)):
         assert not isinstance(block, Damage), block
-        assert not (decoded := block.decode()).bad, decoded.bad
+        decoded = block.decode()
+        assert not decoded.bad, decoded.bad
         columns = {name: _values(cells) for name, cells in decoded.cells.items()}
         rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return rows

@@ -132,6 +132,11 @@ class Damage:
         return max(self.rows, self.estimate)
 
 
+def block_bytes(columns: int) -> int:
+    """Each column of a block has its fixed cost, so a wide table's blocks must not be of a few rows."""
+    return min(max(BLOCK_BYTES, columns << 14), 64 * BLOCK_BYTES)
+
+
 def spellings(stored: Collection[str], wanted: Collection[str]) -> dict[str, str]:
     """The wanted name for each stored one that differs from it only in letter case, and has no rival."""
     lacking = {name.lower(): name for name in wanted if name not in stored}

@@ -62,8 +62,12 @@ class Reader:
         self._warnings, self._marks_nulls = itertools.count(), False
         partitions = partition_features(plan.files)
         if features is None:
-            inference = sample(plan.files, Scanner(self._options), SAMPLED_FILES, skip_bad)
-            stored, named = inference.features(), {*defaults, *(columns or ())}
+            named, scanner = {*defaults, *(columns or ())}, Scanner(self._options)
+            chosen = Scanner(self._options, columns=list(named)) if columns else scanner
+            inference = sample(plan.files, chosen, SAMPLED_FILES, skip_bad)
+            if columns and not inference.has_all(named - partitions.keys()):  # the error is to list what there is
+                inference = sample(plan.files, scanner, SAMPLED_FILES, skip_bad)
+            stored = inference.features()
             self.unnamed = {
                 name: stored.pop(name) for name in inference.in_structs() if name in stored and name not in named
             }

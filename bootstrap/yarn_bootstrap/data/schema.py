@@ -135,6 +135,9 @@ class SchemaInference:
         """The features that are fields of lists of structs, or parts of maps."""
         return [name for name, seen in self._seen.items() if seen.in_structs and (seen.has_nulls or not with_nulls)]
 
+    def has_all(self, names: Collection[str]) -> bool:
+        return all(name in self._seen for name in names)
+
     def missing(self, name: str) -> int:
         return self.records - self._seen[name].present
 

@@ -45,6 +45,8 @@ class Leaving(BaseException):
 
 
 def refuse_unused_selection(task: TaskContext) -> None:
+    if all(pin["asked"] is None for pin in task.snapshots.values()):
+        refuse("it opens no Delta or Iceberg table of --data_dir", "data_version", "data_as_of")
     if not stream.inputs_of(task):
         refuse(
             "it takes no batches from `open_data`",
@@ -52,8 +54,6 @@ def refuse_unused_selection(task: TaskContext) -> None:
             "columns",
             "test_where",
             "require_success",
-            "data_version",
-            "data_as_of",
             "max_skipped_share",
         )
 

@@ -11,8 +11,8 @@ from support.records import open_reader, read_all, write_ids, write_parquet
 from yarn_bootstrap import storage
 from yarn_bootstrap.data.features import Feature
 from yarn_bootstrap.data.tables.directory import find_parts
-from yarn_bootstrap.data.tables.precheck import check_data
 from yarn_bootstrap.data.tables.partitions import Selection
+from yarn_bootstrap.data.tables.precheck import check_data
 from yarn_bootstrap.errors import DataError, UsageError
 from yarn_bootstrap.protocol.job_args import data_flags
 

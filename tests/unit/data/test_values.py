@@ -213,7 +213,7 @@ def test_an_old_time_in_javas_calendar_of_another_zone_is_refused(tmp_path):
     notes = {"org.apache.spark.legacyDateTime": "", "org.apache.spark.timeZone": "Europe/Paris"}
     table = pa.table({"at": [datetime.datetime(1800, 1, 1)], "y": [1]}, metadata=notes)
     pyarrow.parquet.write_table(table, tmp_path / "t")
-    assert read(tmp_path, {"y": Feature("int64")}) == {"y": [1]}
+    assert read(tmp_path, {"y": Feature("int64")}) == read(tmp_path, columns=["y"]) == {"y": [1]}
     with pytest.raises(DataError, match="'at' has a time before 1900"):
         read(tmp_path)
 

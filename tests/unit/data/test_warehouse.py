@@ -100,7 +100,7 @@ def test_a_time_chooses_the_snapshot_before_it(root):
     moment = pa.scalar(second["timestamp-ms"] + 1, pa.timestamp("ms")).as_py().isoformat()
     assert files_of(root / "iceberg", data_as_of=moment)[0].table.snapshot.version == second["snapshot-id"]
     for table in OLDER:
-        with pytest.raises(DataError, match="has no snapshot as of 1970-01-01. Its oldest is of"):
+        with pytest.raises(DataError, match=r"has no snapshot as of 1970-01-01. Its oldest is of"):
             files_of(root / table, data_as_of="1970-01-01")
     with pytest.raises(UsageError, match="cannot understand --data_as_of '03/04/2026'"):
         files_of(root / "delta", data_as_of="03/04/2026")
@@ -113,7 +113,7 @@ def test_a_log_that_was_cleaned_up_serves_from_its_checkpoint(root):
     for path in (root / "delta/_delta_log").glob("0" * 19 + "[0-5].*"):
         path.unlink()
     assert ids_in(root / "delta") == wanted
-    with pytest.raises(DataError, match="(?s)its log no longer has all of that.*--reset_data_position"):
+    with pytest.raises(DataError, match=r"(?s)its log no longer has all of that.*--reset_data_position"):
         files_of(root / "delta", pins={str(root / "delta"): {"version": 4, "schema_id": None, "asked": None}})
 
 
@@ -135,7 +135,7 @@ def test_an_inline_deletion_vector_counts_rows_across_row_groups(root):
 def test_deletes_that_cannot_be_read_are_never_skipped(root, pattern):
     for path in root.glob(pattern):
         path.write_bytes(path.read_bytes()[:9] + bytes(path.stat().st_size - 9))
-    with pytest.raises(DataError, match="cannot read which rows of .* are deleted"):
+    with pytest.raises(DataError, match=r"cannot read which rows of .* are deleted"):
         reader = Reader(splits.make_plan(files_of(root / pattern.partition("/")[0])), skip_bad=True)
         [list(reader.read(split)) for split in range(len(reader.plan.splits))]
 

@@ -3,14 +3,13 @@
 import collections
 import decimal
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from yarn_bootstrap.data.blocks import (
-    BLOCK_BYTES,
     BLOCK_ROWS,
     MAX_RECORD_BYTES,
     MISSING,
@@ -19,6 +18,7 @@ from yarn_bootstrap.data.blocks import (
     Decoded,
     Place,
     Wanted,
+    block_bytes,
 )
 from yarn_bootstrap.data.features import BYTES, Feature
 from yarn_bootstrap.data.formats import calendars, nested
@@ -32,7 +32,7 @@ class Unusable(Exception):
     """The message is a sentence that names the column."""
 
 
-def needed(names: Sequence[str], wanted: Wanted) -> list[str]:
+def needed(names: Sequence[str], wanted: Collection[str] | None) -> list[str]:
     """Those of a file's columns that may hold a wanted feature."""
     if wanted is None:
         return list(names)
@@ -40,17 +40,18 @@ def needed(names: Sequence[str], wanted: Wanted) -> list[str]:
     return [name for name in names if name.lower() in stems]
 
 
-def rows_at_once(rows: int, size: int) -> int:
-    return max(1, min(BLOCK_ROWS, BLOCK_BYTES * rows // max(size, 1)))
+def rows_at_once(rows: int, size: int, columns: int) -> int:
+    return max(1, min(BLOCK_ROWS, block_bytes(columns) * rows // max(size, 1)))
 
 
 def blocks_of(batch: pa.RecordBatch, wanted: Wanted, first: Place, kept: np.ndarray | None = None) -> Iterator[Block]:
     """`kept` says where each row was among the stored ones, if some have been left out."""
-    vectors = (each for column in batch.columns for each in _vectors_in(column))
+    structs = (batch.column(at) for at, kind in enumerate(batch.schema.types) if isinstance(kind, pa.StructType))
+    vectors = (each for column in structs for each in _vectors_in(column))
     dense = sum(8 * max(0, pc.max(each.field("size")).as_py() or 0) for each in vectors)
-    step = rows_at_once(batch.num_rows, batch.nbytes // 2 + dense * batch.num_rows)
+    step = rows_at_once(batch.num_rows, batch.get_total_buffer_size() // 2 + dense * batch.num_rows, batch.num_columns)
     for start in range(0, batch.num_rows, step):
-        part = batch.slice(start, step)
+        part = batch.slice(start, step) if step < batch.num_rows else batch
         place = functools.partial(_place, first, start, kept)
         yield Block(part.num_rows, functools.partial(decode, part, wanted), place, table=part)
 
@@ -93,7 +94,7 @@ class Tree:
     def _add(self, name: str, column: pa.Array, is_listed: bool) -> None:
         column = column.storage if isinstance(column, pa.ExtensionArray) and column.type != UNREAD else column
         self._nodes[name.lower()].append((name, column))
-        if not (parts := _parts(column)):
+        if not (parts := _parts(column) if column.type.num_fields else []):
             self.leaves.append((name, column, is_listed))
         for inner, part in parts:
             self._add(f"{name}.{inner}", part, is_listed or not pa.types.is_struct(column.type))

@@ -11,7 +11,16 @@ import fastavro
 import pyarrow as pa
 from fastavro.read import HEADER_SCHEMA
 
-from yarn_bootstrap.data.blocks import MAX_RECORD_BYTES, Block, Damage, Place, ReadOptions, Unreadable, Wanted
+from yarn_bootstrap.data.blocks import (
+    MAX_RECORD_BYTES,
+    Block,
+    Damage,
+    Place,
+    ReadOptions,
+    Unreadable,
+    Wanted,
+    block_bytes,
+)
 from yarn_bootstrap.data.files import Split, even_splits
 from yarn_bootstrap.data.formats import avro_types, calendars
 from yarn_bootstrap.data.formats.compression import CUT_OFF
@@ -19,7 +28,6 @@ from yarn_bootstrap.data.formats.source import Source
 from yarn_bootstrap.data.formats.view import View
 
 SYNC_BYTES = 16
-BATCH_BYTES = 256 << 10  # of blocks, which writers keep small
 _FAULTS = (ValueError, LookupError, TypeError, EOFError, OSError, ArithmeticError, MemoryError, RecursionError)
 
 
@@ -80,14 +88,14 @@ def _records(header: _Header, blocks: list[bytes]) -> list[Any]:
 def _blocks(source: Source, split: Split, wanted: Wanted) -> Iterator[Block | Damage]:
     header = _Header(source)
     zone = calendars.julian_zone({key.encode(): value for key, value in header.metadata.items()})
-    view = View(source.file, header.arrow, wanted, zone)
+    view = View(source, header.arrow, wanted, zone)
     start, end, before = split.start, split.end, 0
     if view.has_positions:  # which only a reader from the start can count
         start, end = (0, 0) if start else (0, source.size)
     note = f" or so, counting records from byte {start:,}" if start else " or so"
     kind = pa.struct([field for field in header.arrow if field.name in view.columns])
     stretches = _stretches(source, header, start, end) if end else ()
-    for _, group in itertools.groupby(stretches, lambda stretch: stretch[0] // BATCH_BYTES):
+    for _, group in itertools.groupby(stretches, lambda stretch: 4 * stretch[0] // block_bytes(len(kind))):
         ahead = [list(group)]
         while ahead:
             offsets, blocks = zip(*(some := ahead.pop()), strict=True)

@@ -57,7 +57,7 @@ def from_julian(name: str, column: pa.Array, zone: str) -> pa.Array:
         if per_day > 1 and zone not in ("UTC", "Etc/UTC", "GMT", "Z") and days.min(initial=0) < _YEAR_1900:
             raise Unreadable(
                 f"Column {name!r} has a time before 1900 in the old calendar of the zone {zone}, which only Java can"
-                " convert. Leave the column out, or write the file again with Spark's rebase mode CORRECTED."
+                " convert. Leave it out with --columns, or write it again in Spark's rebase mode CORRECTED."
             )
         if days.min(initial=0) >= _REFORM:
             return values

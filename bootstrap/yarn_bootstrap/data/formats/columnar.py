@@ -65,7 +65,7 @@ def _blocks(source: Source, split: Split, wanted: Wanted) -> Iterator[Block | Da
             schema, zone = file.schema, "UTC" if file.writer == "ORC_JAVA" and not is_iceberg else None
         else:
             schema, zone = file.schema_arrow, calendars.julian_zone(file.metadata.metadata or {})
-    return (_stripes if kind == "ORC" else _row_groups)(source, file, split, View(source.file, schema, wanted, zone))
+    return (_stripes if kind == "ORC" else _row_groups)(source, file, split, View(source, schema, wanted, zone))
 
 
 def _row_groups(source: Source, file: Any, split: Split, view: View) -> Iterator[Block | Damage]:
@@ -81,7 +81,7 @@ def _row_groups(source: Source, file: Any, split: Split, view: View) -> Iterator
         try:
             if size > MAX_RECORD_BYTES * group.num_rows:
                 raise Unreadable(f"Rows take {size // group.num_rows:,} bytes, and the limit is {MAX_RECORD_BYTES:,}.")
-            rows = rows_at_once(group.num_rows, 4 * size)  # dictionaries and runs make it look small
+            rows = rows_at_once(group.num_rows, 4 * size, group.num_columns)  # dictionaries make it look small
             with _decoding(source, "The Parquet row group"):
                 for batch in file.iter_batches(rows, [index], view.columns, use_threads=False):
                     batch.validate(full=True)

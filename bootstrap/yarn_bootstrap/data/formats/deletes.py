@@ -54,7 +54,13 @@ def equal_to(file: DataFile, schema: pa.Schema) -> list[tuple[list[str], set[Any
     for ids, some in groups.items():
         fields = tuple(schema.field(names[number]) for number in ids)
         stored = table_schemas.dump(
-            pa.schema([field.with_name(str(n)) for n, field in enumerate(fields)], schema.metadata)
+            pa.schema(
+                [
+                    pa.field(str(n), field.type, metadata={table_schemas.ID: str(ids[n])})
+                    for n, field in enumerate(fields)
+                ],
+                schema.metadata,
+            )
         )
         for each in some:
             with _reading(file, each):

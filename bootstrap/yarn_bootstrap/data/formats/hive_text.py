@@ -17,7 +17,6 @@ import pyarrow as pa
 
 from yarn_bootstrap.data import table_schemas
 from yarn_bootstrap.data.blocks import (
-    BLOCK_BYTES,
     MAX_RECORD_BYTES,
     Block,
     Damage,
@@ -25,6 +24,7 @@ from yarn_bootstrap.data.blocks import (
     ReadOptions,
     Unreadable,
     Wanted,
+    block_bytes,
 )
 from yarn_bootstrap.data.files import Split, even_splits
 from yarn_bootstrap.data.formats import nested, text
@@ -45,12 +45,12 @@ def scanner(options: ReadOptions, wanted: Wanted) -> Callable[[Source, Split], I
     return functools.partial(_blocks, wanted=wanted)
 
 
-def _runs(source: Source, start: int, end: int) -> Iterator[tuple[int, list[bytes]]]:
+def _runs(source: Source, start: int, end: int, size: int) -> Iterator[tuple[int, list[bytes]]]:
     """Some whole lines at a time, with the offset of the first."""
     data = b""
     for piece in source.pieces(start, end):
         data += piece
-        if len(data) >= BLOCK_BYTES // 4 and (stop := data.rfind(b"\n") + 1):
+        if len(data) >= size and (stop := data.rfind(b"\n") + 1):
             yield start, data[:stop].splitlines()
             start, data = start + stop, data[stop:]
         if len(data) > MAX_RECORD_BYTES:
@@ -63,7 +63,7 @@ def _blocks(source: Source, split: Split, wanted: Wanted) -> Iterator[Block | Da
     assert source.file.table
     layout, constants = _Layout(json.loads(source.file.table.text_format)), dict(source.file.table.constants)
     stored = [field for field in table_schemas.load(source.file.table.snapshot.schema) if field.name not in constants]
-    view, start, end = View(source.file, pa.schema(stored), wanted), split.start, split.end
+    view, start, end = View(source, pa.schema(stored), wanted), split.start, split.end
     if layout.header or source.codec:
         start, end = (0, 0) if start else (0, source.size)
     else:
@@ -72,7 +72,7 @@ def _blocks(source: Source, split: Split, wanted: Wanted) -> Iterator[Block | Da
     note, before, header = f" or so, counting records from byte {start:,}" if start else " or so", 0, layout.header
     place = Place(1, start, note=source.note + note)
     try:
-        for offset, lines in _runs(source, start, end) if end else ():
+        for offset, lines in _runs(source, start, end, block_bytes(len(stored)) // 4) if end else ():
             lines, header = lines[header:], max(0, header - len(lines))
             place = Place(before + 1, offset, note=place.note)
             rows = [layout.cells(line, len(stored)) for line in lines]

@@ -22,9 +22,17 @@ class Scanner:
     """Reads the `wanted` features as they are stored. Several threads may scan at once.
 
     If bad records are to be skipped, give the data's `files`: they tell how many records an unreadable one held.
+    Without `wanted`, a format that can pass over columns reads only `columns`.
     """
 
-    def __init__(self, options: ReadOptions, wanted: Wanted = None, files: Sequence[DataFile] = ()) -> None:
+    def __init__(
+        self,
+        options: ReadOptions,
+        wanted: Wanted = None,
+        files: Sequence[DataFile] = (),
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self._columns = columns
         self._options, self._wanted, self._files = options, wanted, files
         self._density: float | None = None  # records to a byte
         self._scans: dict[str, table.Scan] = {}
@@ -35,6 +43,7 @@ class Scanner:
         """The blocks of a split, or of the whole file. `on_read` is told how far into the file each one is."""
         if file.size:
             with Source(file) as source:
+                source.columns = self._columns
                 for block in self._blocks(source, split or Split(0, 0, file.size, 0)):
                     if on_read:
                         on_read(source.tell())

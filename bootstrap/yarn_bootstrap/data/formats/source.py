@@ -1,7 +1,7 @@
 """An open data file."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO, cast
 
 from yarn_bootstrap import storage
@@ -21,6 +21,7 @@ class Source(io.RawIOBase):
     def __init__(self, file: DataFile) -> None:
         self.file, self.size = file, file.size
         self.codec: str | None = None
+        self.columns: Collection[str] | None = None  # with no wanted features, these are enough
         self.kind = ""  # the name of its format
         self.failure: OSError | DataError | None = None
         self._position, self._head = 0, b""

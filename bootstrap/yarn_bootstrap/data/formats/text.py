@@ -17,6 +17,7 @@ from yarn_bootstrap.data.blocks import (
     ReadOptions,
     Unreadable,
     Wanted,
+    block_bytes,
     spellings,
 )
 from yarn_bootstrap.data.features import BYTES
@@ -77,7 +78,8 @@ def _blocks(
         rows = read_rows(lines, layout.delimiter)
         records, numbered = 0, split.first is not None or not start
         # A header comes again where part files were joined.
-        for batch in _batches(row for row in rows if row.offset >= layout.start and row.joined != layout.header):
+        rows = (row for row in rows if row.offset >= layout.start and row.joined != layout.header)
+        for batch in _batches(rows, block_bytes(len(layout.names))):
             place = functools.partial(_place, batch, None if start else records, numbered, source.note)
             yield Block(len(batch), functools.partial(_decode, batch, layout, wanted, options), place)
             records += len(batch)
@@ -115,11 +117,11 @@ def _lines(source: Source, options: ReadOptions, split: Split, damage: list[Dama
         damage.append(Damage(place, cause, estimate=source.records_after(line.number, place.offset, cause)))
 
 
-def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+def _batches(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
     batch: list[Row] = []
     for row in rows:
         batch.append(row)
-        if len(batch) == BLOCK_ROWS or row.offset - batch[0].offset + len(row.joined) >= BLOCK_BYTES:
+        if len(batch) == BLOCK_ROWS or row.offset - batch[0].offset + len(row.joined) >= size:
             yield batch
             batch = []
     if batch:

@@ -8,33 +8,44 @@ import pyarrow as pa
 
 from yarn_bootstrap.data import conditions, table_schemas
 from yarn_bootstrap.data.blocks import Block, Place, Unreadable, Wanted
-from yarn_bootstrap.data.files import DataFile
 from yarn_bootstrap.data.formats import arrow_cells, calendars, deletes, nested
 from yarn_bootstrap.data.formats.avro_types import UNREAD
+from yarn_bootstrap.data.formats.source import Source
 from yarn_bootstrap.errors import DataError
 
 
 class View:
     """Read `columns` of the file, whose schema is `stored`. `julian_zone` is set if it has the old calendar."""
 
-    def __init__(self, file: DataFile, stored: pa.Schema, wanted: Wanted, julian_zone: str | None = None) -> None:
+    def __init__(self, source: Source, stored: pa.Schema, wanted: Wanted, julian_zone: str | None = None) -> None:
+        file, names = source.file, source.columns if wanted is None else wanted
         self._file, self._table, self._wanted, self._zone = file, file.table, wanted, julian_zone
         self.has_positions = bool(file.table and any(each.kind != "equal" for each in file.table.deletes))
         if not file.table:
-            self.columns = arrow_cells.needed(stored.names, wanted) or stored.names[:1]
+            self.columns = arrow_cells.needed(stored.names, names) or stored.names[:1]
             return
         self._schema = schema = table_schemas.load(file.table.snapshot.schema)
         self._constants = {name: table_schemas.scalar(text, schema.field(name)) for name, text in file.table.constants}
         self._equal = deletes.equal_to(file, schema)
         asked = [*file.table.where, *(each for some in file.table.unless for each in some)]
         visible = [field.name for field in schema if not table_schemas.is_dropped(field)]
-        self._shown = arrow_cells.needed(visible, wanted) or visible[:1]
+        self._shown = arrow_cells.needed(visible, names) or visible[:1]
         used = [*self._shown, *(each.column for each in asked), *(name for names, _ in self._equal for name in names)]
         self._fields = [schema.field(name) for name in dict.fromkeys(used)]
         places = self._places(list(stored), self._fields, table_schemas.by_position(schema, stored))
         self._sources = [None if place is None else stored.names[place] for place in places]
         pairs = zip(self._fields, self._sources, strict=True)
         self.columns = [name for field, name in pairs if name and field.name not in self._constants] or stored.names[:1]
+        kinds = {
+            field.name: field.type
+            for field in stored
+            if not field.type.num_fields and not calendars.has_date(field.type)
+        }
+        self._as_stored = {
+            name
+            for field, name in zip(self._fields, self._sources, strict=True)
+            if kinds.get(name) == table_schemas.shown(field.type)
+        }
         self._deleted = deletes.positions(file) if self.has_positions else None
 
     def _places(self, stored: Sequence[pa.Field], fields: Sequence[pa.Field], by_position: bool) -> list[int | None]:
@@ -74,7 +85,7 @@ class View:
             return pa.repeat(self._constants[field.name], batch.num_rows)
         if source is None:
             return table_schemas.absent(self._schema, field, batch.num_rows)
-        return self._converted(field.name, batch[source], field.type)
+        return batch[source] if source in self._as_stored else self._converted(field.name, batch[source], field.type)
 
     def _converted(self, name: str, array: pa.Array, kind: pa.DataType) -> pa.Array:
         array = array.storage if isinstance(array, pa.ExtensionArray) and array.type != UNREAD else array

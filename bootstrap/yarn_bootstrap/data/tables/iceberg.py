@@ -101,7 +101,7 @@ def files(table: str, path: str, selection: Selection) -> list[DataFile]:
         _refuse_features(table, document)
         metadata = TableMetadataUtil.parse_obj(document)
         if not folder:
-            is_inside = storage.name(storage.parent(entry.uri)) == "metadata"
+            is_inside = path == table and storage.name(storage.parent(entry.uri)) == "metadata"
             folder = (
                 storage.parent(storage.parent(entry.uri)) if is_inside else storage.qualify(metadata.location, True)
             )

@@ -41,7 +41,7 @@ def find(path: Paths, eval_data: Paths | None, selection: Selection) -> Plans:
     def listing() -> list[list[DataFile]]:
         resumed = {} if settings.reset_data_position or check_mode.current else checkpoints.snapshots(FLAGS.ckp_dir)
         versions = Versions(settings.data_version, settings.data_as_of, resumed | task.snapshots)
-        if FLAGS.data_dir and train_paths != qualified(FLAGS.data_dir):
+        if FLAGS.data_dir and not all(each.startswith(tuple(qualified(FLAGS.data_dir) or ())) for each in train_paths):
             versions = versions.unasked()  # the two flags are about --data_dir, if there is one
         parts = find_parts(train_paths, test_paths, replace(selection, versions=versions), held_out)
         for text in versions.notes:
