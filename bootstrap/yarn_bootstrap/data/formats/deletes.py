@@ -30,7 +30,7 @@ def from_z85(text: str) -> bytes:
 
 
 def positions(file: DataFile) -> np.ndarray:
-    """In order."""
+    """In order. One that several files delete is there several times."""
     assert file.table
     found = []
     for each in (each for each in file.table.deletes if each.kind != "equal"):
@@ -40,7 +40,7 @@ def positions(file: DataFile) -> np.ndarray:
             else:
                 by_path = (_puffin if each.kind == "puffin" else _positions)(each.uri, each.size)
                 found.append(by_path.get(each.detail, np.zeros(0, np.int64)))
-    return np.unique(np.concatenate(found))
+    return np.sort(np.concatenate(found))
 
 
 def equal_to(file: DataFile, schema: pa.Schema) -> list[tuple[list[str], set[Any]]]:

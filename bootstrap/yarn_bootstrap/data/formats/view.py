@@ -66,7 +66,7 @@ class View:
         shown = pa.record_batch([columns[name] for name in self._shown], self._shown)
         if (keep := self._keep(columns, batch.num_rows, position)).all():
             return arrow_cells.blocks_of(shown, self._wanted, first)
-        return arrow_cells.blocks_of(shown.take(kept := keep.nonzero()[0]), self._wanted, first, kept)
+        return arrow_cells.blocks_of(shown.filter(keep), self._wanted, first, keep.nonzero()[0])
 
     def _keep(self, columns: dict[str, pa.Array], rows: int, position: int) -> np.ndarray:
         assert self._table
