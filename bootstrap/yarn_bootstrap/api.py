@@ -9,12 +9,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from yarn_bootstrap.client import login, lookup
-from yarn_bootstrap.client.follow import follow
-from yarn_bootstrap.client.interrupts import Interrupts
+from yarn_bootstrap.client import compare, login, lookup
 from yarn_bootstrap.client.run import LogLine, Run, RunFailed, unless_failed
 from yarn_bootstrap.client.start import dry_run, in_foreground, start
-from yarn_bootstrap.protocol.commands import Access, Launch, LogChoice, Scoring, Waiting
+from yarn_bootstrap.client.start import wait as wait_for_run
+from yarn_bootstrap.protocol.commands import Access, Launch, LogChoice, Ranking, Scoring, Sweeping, Waiting
 from yarn_bootstrap.protocol.config import Login, RunConfig
 from yarn_bootstrap.protocol.status import Status
 
@@ -27,11 +26,13 @@ __all__ = [
     "logs",
     "predict",
     "run",
+    "runs",
     "scale",
     "start",
     "status",
     "stop",
     "submit",
+    "sweep",
     "wait",
 ]
 
@@ -74,8 +75,22 @@ def predict(model: Path, data: Path, dest: Path, **flags: Any) -> Any:
 
 def wait(run: Path, **flags: Any) -> Status:
     """Follow a run until it has succeeded."""
-    with login.applied(given := Waiting.from_mapping(flags, "wait")):
-        return unless_failed(follow(lookup.find(str(run)), given, Interrupts()))
+    return unless_failed(wait_for_run(str(run), Waiting.from_mapping(flags, "wait")))
+
+
+def runs(*patterns: Path, **flags: Any) -> list[dict[str, Any]]:
+    """The rows of `compare`, which `pandas.DataFrame` takes. With no pattern, those of all runs of this account."""
+    with login.applied(given := Ranking.from_mapping(flags, "compare")):
+        rows = list(map(compare.row_of, compare.statuses(map(str, patterns or "*"), may_match_none=True)))
+    return compare.best_first(rows, given.sort) if given.sort and rows else rows
+
+
+def sweep(job: Job = None, args: Args = (), **flags: Any) -> Any:
+    """Tune a job, until its best trial is known. `param` may be a dict, as in `{"batch_size": [32, 100]}`."""
+    from yarn_bootstrap.client.sweep.main import sweep
+
+    result: Any = sweep(Sweeping.from_mapping({"job": job, "args": args, **flags}, "sweep"))
+    return unless_failed(result)
 
 
 def status(run: Path, **flags: Any) -> Status:

@@ -2,6 +2,9 @@
 
 STOPPED_EXIT_CODE = 3
 INTERRUPTED_EXIT_CODE = 130
+# A sweep knows by these words that a trial has failed for its values.
+DIVERGED = "Try a lower --learning_rate, and look for bad values in the data."
+GATE_FAILED = "--require asks for"
 
 
 class BootstrapError(Exception):

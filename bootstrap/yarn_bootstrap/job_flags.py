@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from absl import flags
@@ -166,6 +166,20 @@ def parse(unused_args: Sequence[str] | None) -> None:
         raise UsageError("--columns is empty. Is a variable in the command unset?")
     if settings.epochs and FLAGS["train_steps"].using_default_value:
         FLAGS["train_steps"].value = None
+
+
+def values_of(samples: Mapping[str, Sequence[str]]) -> dict[str, list[Any]]:
+    """Each text as its flag reads it, if that is a number or a switch. One that it refuses is a UsageError."""
+    found: dict[str, list[Any]] = {}
+    for name in (name for name in samples if name in FLAGS):
+        for text in samples[name]:
+            try:
+                FLAGS[name].parse(text)
+            except flags.Error as error:
+                raise UsageError(str(error)) from None
+            value = FLAGS[name].value
+            found.setdefault(name, []).append(value if type(value) in (int, float, bool) else text)
+    return found
 
 
 def _check_held_out() -> None:

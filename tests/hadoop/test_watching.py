@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+import signal
 import socket
 import urllib.error
 
@@ -11,8 +13,8 @@ import pytest
 from support.counting import held
 from support.events import scalars
 from support.runs import COMMAND, ON_NODE, parent_of, until
-from support.web import MARKUP, TALKING, browser, charted, get
-from support.yarn import finished
+from support.web import MARKUP, TALKING, browser, charted, charts_in, get, shows
+from support.yarn import finished, master_of
 from yarn_bootstrap import storage
 
 
@@ -38,10 +40,10 @@ def test_the_page_and_tensorboard_through_the_proxy_in_chromium(user, hadoop, hd
         tab.locator("#timeline").get_by_text("It cost").wait_for()
         assert tab.locator("#log-worker-1 pre").inner_text().count(f"says {MARKUP}") == 2
         assert tab.title() == f"{run.name}: running" and not tab.locator("img").count()
-        legends = " ".join(tab.locator("figcaption span").all_inner_texts())
+        legends = " ".join(tab.locator(".u-legend th").all_inner_texts())
         assert all(name in legends for name in ("loss", "train_accuracy", "test_accuracy", "examples a second"))
         assert re.search(r"worker 0\s+running\s+localhost\s+[\d,]+\s+[\d,]+ MiB", tab.locator("#tasks").inner_text())
-        assert set(asked) == {tab.url}
+        assert {url.partition("?")[0] for url in asked} == {tab.url.partition("?")[0]}
         tab.screenshot(path=tmp_path / "page.png")
 
         with tab.expect_response(lambda reply: "tag=examples" in reply.url) as reply:
@@ -70,6 +72,34 @@ def test_the_page_and_tensorboard_through_the_proxy_in_chromium(user, hadoop, hd
         assert len(urls) == 2 and all(until("a chart", lambda u=u: charted(u, "run-000001", "loss")) for u in urls)
         boards[0].process.terminate()
         assert boards[0].result().code == 0 and "oneDNN" not in boards[0].err
+
+
+@pytest.mark.slow
+def test_an_open_tab_learns_of_a_lost_master_and_of_the_ending(user, hadoop, hdfs_dir, tmp_path):
+    hold, flags = held(user.folder), [f"--ckp_dir={hdfs_dir}/model", "--train_steps=20000", "--checkpoint_secs=2"]
+    run = user.launch("submit", TALKING, *ON_NODE, f"--set-env=HOLD={hold}", "--", *flags)
+    first = run.until("a checkpoint", lambda status: status["page"] and (status["global_step"] or 0) > 600)
+    with browser() as (tab, _):
+        tab.goto(first["page"])
+        shows(tab, "#health", "Healthy")
+        os.killpg(master_of(hadoop, run), signal.SIGKILL)
+        assert f"{hdfs_dir}/model/{first['id']}.html" in shows(tab, "#health", "No answer from the run since")
+
+        tab.goto(run.training(restarts=1)["page"])
+        shows(tab, "#timeline", "the application master.*it was lost")
+        assert tab.locator("#log-worker-0 pre").text_content().count(" says ") == 2
+        assert (
+            charts_in(tab.content())["loss"]["loss"][0][0] < run.status()["restart_log"][0]["time"] - first["started"]
+        )
+        hold.unlink()
+        shows(tab, "#health", "Succeeded at step 20,0")
+        status = run.result().succeeded()
+        finished(hadoop, status["id"])
+        assert tab.title() == f"{run.name}: succeeded"
+
+        (tmp_path / "saved.html").write_bytes(storage.read_bytes(status["page"]))
+        tab.goto((tmp_path / "saved.html").as_uri())
+        assert "it was lost" in tab.locator("#timeline").inner_text() and tab.locator("canvas").count() >= 4
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from support.manual import ROOT, figures, follow, section
+from support.web import charts_in
 
 
 def test_the_readmes_jobs_learn(user):
@@ -29,7 +30,17 @@ def test_the_embeddings_page(user):
     clicked, chance = test["clicked"].to_numpy(), np.ravel(scores["output"].to_pylist())
     assert [-np.log(np.where(clicked, chance, 1 - chance)).mean()] == pytest.approx(figures("test loss", out), abs=1e-4)
     page = next(user.folder.glob("yarn-bootstrap-runs/*/*.html")).read_text()
-    assert re.search(r"Table rows <span[^>]*>ads <b>200</b></span> <span[^>]*>users <b>2,000</b>", page)
+    assert {name: points[-1][1] for name, points in charts_in(page)["Table rows"].items()} == {
+        "ads": 200,
+        "users": 2000,
+    }
+
+
+@pytest.mark.slow
+def test_the_tuning_page(user):
+    out = follow(user, (ROOT / "docs/tuning.md").read_text().partition("\n## MLflow")[0])
+    assert float(re.search(r"best: lr-\d+, with test_accuracy (\S+)", out)[1]) > 0.9
+    assert len(charts_in((user.folder / "lr.html").read_text())["loss"]) > 10
 
 
 def test_the_python_api(user):

@@ -9,7 +9,7 @@ import pytest
 
 from support.counting import held, saved
 from support.runs import COMMAND, until
-from support.web import MARKUP, TALKING, charted, get
+from support.web import MARKUP, TALKING, charted, charts_in, get
 from yarn_bootstrap import api
 from yarn_bootstrap.client import registry
 
@@ -25,7 +25,7 @@ def test_a_local_run_from_python_is_watched_and_times_out(user, monkeypatch):
             following = user.start(*COMMAND, "logs", "talk", "--follow", "--role=worker", "--index=1")
             status = until("its links", lambda: (s := api.status("talk"))["tensorboard"] and s["gauges"] and s)
             page = get(status["page"])
-            assert html.escape(MARKUP) in page and MARKUP not in page and page.count("<polyline") >= 2
+            assert html.escape(MARKUP) in page and MARKUP not in page and len(charts_in(page)) >= 2
             with pytest.raises(urllib.error.HTTPError, match="403"):
                 get(status["page"], Host="rebound.example")
             until("TensorBoard's charts", lambda: charted(status["tensorboard"], "summaries/worker-1", "own_steps"))
@@ -47,4 +47,4 @@ def test_a_local_run_from_python_is_watched_and_times_out(user, monkeypatch):
     assert "killed by SIGKILL" in master[0] and master[1:] == [*status["notes"], "the run has stopped"]
     assert "--timeout" in status["notes"][0] and all(200 < task["memory_mib"] < 2000 for task in status["tasks"])
     page = Path(status["page"]).read_text()
-    assert "<script" not in page and "killed by SIGKILL" in page and str(user.folder / "hold") not in page
+    assert "fetch(" not in page and "killed by SIGKILL" in page and str(user.folder / "hold") not in page

@@ -1,7 +1,9 @@
 """Fetches pages from loopback, by hand or in real Chromium."""
 
 import contextlib
+import html
 import json
+import re
 import shutil
 import urllib.error
 import urllib.request
@@ -30,10 +32,27 @@ def browser():
         tab.set_default_timeout(60_000)
         asked = []
         tab.on("request", lambda request: asked.append(request.url))
+        errors = []
+        tab.on("pageerror", lambda error: errors.append(error) if tab.url.startswith(("file:", "http://127")) else None)
         yield tab, asked
+        assert not errors
 
 
 TALKING, MARKUP = JOBS / "talking.py", "</pre><script>document.title='owned'</script><img src=x>"
+
+
+def charts_in(page):
+    """Each chart's points, by its title and the name of the series."""
+    found = re.findall(r'data-chart="([^"]*)"><figcaption>(.*?)</figcaption>', page)
+    return {
+        html.unescape(title): {each["name"]: each["points"] for each in json.loads(html.unescape(data))["series"]}
+        for data, title in found
+    }
+
+
+def shows(tab, selector, pattern):
+    tab.locator(selector).filter(has_text=re.compile(pattern)).first.wait_for()
+    return tab.locator(selector).first.inner_text()
 
 
 def charted(board, run, tag):

@@ -23,7 +23,7 @@ class Output:
         return self._file.tell()
 
     def new_lines(self, partial: bool) -> list[str]:
-        """Without `partial`, a line waits for its end."""
+        """Without `partial`, a line waits for its end. One that the next is to overwrite keeps its carriage return."""
         text = self._file.read(BACKLOG_BYTES)
         if len(text) == BACKLOG_BYTES:
             ahead = os.fstat(self._file.fileno()).st_size - self.position - BACKLOG_BYTES
@@ -33,7 +33,8 @@ class Output:
             whole = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
             self._file.seek(whole - len(text), os.SEEK_CUR)
             text = text[:whole]
-        return text.decode(errors="replace").splitlines()
+        lines = text.decode(errors="replace").splitlines(keepends=True)
+        return [line if line.endswith("\r") else line.splitlines()[0] for line in lines]
 
 
 class Relayed:

@@ -17,7 +17,7 @@ from typing import Any
 from yarn_bootstrap.protocol import ipc
 from yarn_bootstrap.protocol.config import RunInfo
 from yarn_bootstrap.protocol.ipc import DUMP_SIGNAL
-from yarn_bootstrap.protocol.messages import DesiredState, Fault, Phase, TaskState
+from yarn_bootstrap.protocol.messages import RESTART_LINE, DesiredState, Fault, Phase, TaskState
 
 STACK_LIMIT = 3000  # characters
 
@@ -57,6 +57,7 @@ class ForkedTask:
         self._frozen_seconds = run_info.config.heartbeat_timeout
         self._desired = DesiredState()
         self._sockets: list[socket.socket] = []
+        self._has_started = False
         self._dump = tempfile.TemporaryFile("a+", dir=scratch)  # noqa: SIM115 (lives as long as we do)
 
     def reconcile(self, desired: DesiredState) -> None:
@@ -75,6 +76,9 @@ class ForkedTask:
         self._desired = desired
 
     def _start(self, incarnation: int, index: int) -> None:
+        if self._has_started:
+            print(RESTART_LINE, file=sys.stderr, flush=True)
+        self._has_started = True
         self._dump.truncate(0)
         self._parent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._parent.connect(self._zygote())

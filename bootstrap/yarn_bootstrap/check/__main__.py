@@ -1,5 +1,9 @@
-"""python -m yarn_bootstrap.check FINDINGS JOB [ARGS]: runs the job here, and writes what it found as JSON."""
+"""python -m yarn_bootstrap.check FINDINGS JOB [ARGS]: runs the job here, and adds what it found to that JSON file.
 
+If the file has `samples`, which are values by flag, the job only parses its flags and those.
+"""
+
+import json
 import os
 import sys
 from pathlib import Path
@@ -14,7 +18,8 @@ from yarn_bootstrap.task.main import import_tensorflow, run_job, shut_down
 def main(findings: str, job: str, *args: str) -> None:
     import_tensorflow()
     with scratch.folder(Path(findings).parent) as folder:
-        check_mode.current = check = check_mode.Check(str(folder), Path(findings))
+        check_mode.current = check = check_mode.Check(str(folder), file := Path(findings))
+        check.findings = json.loads(file.read_text())
         try:
             run_job(job, list(args))
             if "status" not in check.findings:

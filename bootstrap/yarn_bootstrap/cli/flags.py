@@ -24,7 +24,7 @@ def add(parser: argparse.ArgumentParser, kind: type[Settings], command: str) -> 
             parser.epilog = "What follows `--` goes to the job."
         else:
             group.add_argument(flag_of(field.name), default=None, **_how(field))
-    if command in ("run", "submit"):
+    if command in ("run", "submit", "sweep"):
         parser.add_argument(
             "--config", metavar="FILE", help="settings in TOML, named as these flags, with `job` and `args`"
         )

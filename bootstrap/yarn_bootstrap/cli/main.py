@@ -23,8 +23,10 @@ COMMANDS = {
     "check": "try a job on a few batches",
     "run": "train on this machine",
     "submit": "train on YARN",
+    "sweep": "tune a job's flags, here or on YARN",
     "status": "list your runs, or show one",
     "wait": "follow a run to its end",
+    "compare": "show runs side by side",
     "logs": "print what a run's tasks have printed",
     "tensorboard": "serve a run's charts",
     "stop": "save a checkpoint and end a run",
@@ -40,7 +42,8 @@ COMMANDS = {
     "master": "in a Skein spec: the master's script",
     "container": "in a Skein spec: the script of each ps and worker",
 }
-TAKE_A_JOB = ("check", "run", "submit", "master")
+GIVE_A_STATUS = ("check", "run", "submit", "master")
+TAKE_A_JOB = (*GIVE_A_STATUS, "sweep")
 
 
 class Parser(argparse.ArgumentParser):
@@ -105,5 +108,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         master.fail(message)
     if "--json" in (argv[: argv.index("--")] if "--" in argv else argv):
         failed = {"state": "failed", "error": message, "exit_code": code}
-        print(json.dumps(blank(None, **failed) if set(argv[:1]) <= set(TAKE_A_JOB) else failed))
+        print(json.dumps(blank(None, **failed) if set(argv[:1]) <= set(GIVE_A_STATUS) else failed))
     return code

@@ -4,9 +4,7 @@ import argparse
 
 from yarn_bootstrap.cli import flags
 from yarn_bootstrap.cli.output import conclude
-from yarn_bootstrap.client import lookup
-from yarn_bootstrap.client.follow import follow
-from yarn_bootstrap.client.interrupts import Interrupts
+from yarn_bootstrap.client import start
 from yarn_bootstrap.protocol.commands import Waiting
 from yarn_bootstrap.ui import terminal
 
@@ -15,5 +13,5 @@ add_arguments = flags.add_run
 
 
 def run(args: argparse.Namespace) -> int:
-    status = follow(lookup.find(args.run), args.settings, Interrupts())
+    status = start.wait(args.run, args.settings)
     return conclude(args, status, terminal.summary(status))

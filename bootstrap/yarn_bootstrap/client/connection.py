@@ -4,13 +4,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from yarn_bootstrap.client import registry
-from yarn_bootstrap.errors import ClusterError, UsageError
+from yarn_bootstrap.errors import STOPPED_EXIT_CODE, ClusterError, UsageError
 from yarn_bootstrap.protocol import messages, rpc
 from yarn_bootstrap.protocol.status import LIVE_STATES, Status, blank
 from yarn_bootstrap.protocol.store import Store, connect_store
 from yarn_bootstrap.rundir import record
 
 T = TypeVar("T")
+
+
+class Forgotten(UsageError):
+    """YARN does not know the application, or no longer."""
 
 
 class Connection:
@@ -50,7 +54,8 @@ class Connection:
             raise UsageError(f"{self.entry.id} was not started by `run` on this machine. Send a task SIGTERM.")
 
     def kill(self) -> None:
-        """End it with no checkpoint, if only others could do that for it. A local run gets signals by itself."""
+        """End it with no checkpoint."""
+        self.request(messages.KILL_KEY, True)
 
     def await_end(self) -> None:
         """Once its status says that it is over: wait for whoever ran it to know that too."""
@@ -83,10 +88,13 @@ class Connection:
             return record.read(str(self.entry.last_status))
         if recorded and record.is_live(recorded):
             return recorded
+        if self.entry.state in ("succeeded", "stopped"):  # its record was deleted
+            return self._ended(self.entry.state, STOPPED_EXIT_CODE * (self.entry.state == "stopped"), None)
         return self._ended("failed", ClusterError.exit_code, "the process that supervised it is gone")
 
     def _ended(self, state: str, exit_code: int, error: str | None) -> Status:
         """The last status that we know, of a run that could not record its own end."""
         tasks = [task | {"state": "ended"} for task in self._last["tasks"]]
         ending: dict[str, Any] = {"state": state, "exit_code": exit_code, "error": error, "tasks": tasks}
-        return blank(None, **{**self._last, **ending, "page": None, "tensorboard": None})
+        ending |= dict.fromkeys(("page", "tensorboard", "stall", "seconds_left", "activity"))
+        return blank(None, **{**self._last, **ending, "ended": self._last.get("updated")})

@@ -27,7 +27,7 @@ from yarn_bootstrap.progress import say
 from yarn_bootstrap.protocol import job_args, rpc
 from yarn_bootstrap.protocol.addresses import LOCAL_HOST
 from yarn_bootstrap.protocol.config import RUNS_FOLDER, Placement, RunConfig, RunInfo
-from yarn_bootstrap.protocol.messages import STOP_KEY, Container, new_local_id
+from yarn_bootstrap.protocol.messages import KILL_KEY, STOP_KEY, Container, new_local_id
 from yarn_bootstrap.protocol.status import Status
 from yarn_bootstrap.protocol.store import MemoryStore
 from yarn_bootstrap.rundir import checkpoints, record
@@ -163,7 +163,7 @@ def supervise(config: RunConfig, run_id: str, interrupts: Interrupts) -> Status:
             for container, (role, index) in slots.items():
                 coordinator.log.add(role, index, container, lines := containers.new_output(container, partial=over))
                 for line in lines:
-                    say(f"[{role} {index}] {line}")
+                    say(f"[{role} {index}] {line}".removesuffix("\r"))
 
         def watch(status: Status) -> None:
             entry.update(ckp_dir=status["ckp_dir"], state=status["state"])
@@ -174,7 +174,7 @@ def supervise(config: RunConfig, run_id: str, interrupts: Interrupts) -> Status:
             if interrupts.count:
                 display.say_once("stopping, with a checkpoint if the job can save one; Ctrl-C again ends it at once")
                 store.put(STOP_KEY, True)
-            if interrupts.count > 1:
+            if interrupts.count > 1 or store.get(KILL_KEY):
                 supervisor.abort()
 
         status = supervisor.run(watch, lambda: relay(supervisor.status(), over=True))

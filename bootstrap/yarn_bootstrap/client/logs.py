@@ -21,7 +21,8 @@ POLL_SECONDS = 1
 def lines(run: Connection, choice: LogChoice) -> Iterator[dict[str, Any]]:
     for line in _all_lines(run, choice.follow):
         if choice.role in (None, line.role) and choice.index in (None, line.task if line.role != MASTER else None):
-            yield dict(zip(("time", "role", "index", "container", "text"), line, strict=True))
+            values = line._replace(text=line.text.removesuffix("\r"))
+            yield dict(zip(("time", "role", "index", "container", "text"), values, strict=True))
 
 
 def _all_lines(run: Connection, follow: bool) -> Iterator[Line]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, overload
 
 from yarn_bootstrap import progress
-from yarn_bootstrap.client import login, logs
+from yarn_bootstrap.client import login, logs, stored
 from yarn_bootstrap.client.connection import Connection
 from yarn_bootstrap.client.follow import follow
 from yarn_bootstrap.client.interrupts import Interrupts
@@ -54,7 +54,7 @@ class Run:
     def status(self) -> Status:
         """As it is now, also after the run is over."""
         with login.applied(self._settings):
-            return self._connection.status()
+            return stored.with_page(self._connection.status())
 
     def wait(self, on_status: Callable[[Status], object] | None = None, *, timeout: float = math.inf) -> Status:
         """Block until the run is over, and return its last status. Raises RunFailed unless it has succeeded.

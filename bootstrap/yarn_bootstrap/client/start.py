@@ -3,7 +3,7 @@
 from typing import Any
 
 from yarn_bootstrap import progress
-from yarn_bootstrap.client import login
+from yarn_bootstrap.client import login, lookup, stored, tracking
 from yarn_bootstrap.client.connection import Connection
 from yarn_bootstrap.client.follow import follow
 from yarn_bootstrap.client.interrupts import Interrupts
@@ -23,20 +23,26 @@ def start(config: RunConfig, on: str = "local") -> Run:
     if on not in ("local", "yarn"):
         raise UsageError(f'a run is on "local" or on "yarn", not on {on!r}')
     with login.applied(config), progress.silenced():
-        if on == "local":
-            from yarn_bootstrap.client import local
-
-            local.check(config)
-            connection = Connection(local.start(config))
-        else:
-            from yarn_bootstrap.client.yarn import submit
-
-            connection = submit.submit(config, Interrupts())
+        connection = begin(config, on == "yarn", Interrupts())
     return Run(connection, Waiting(allocation_timeout=config.allocation_timeout, **config.changed(Login)))
+
+
+def begin(config: RunConfig, on_yarn: bool, interrupts: Interrupts) -> Connection:
+    if on_yarn:
+        from yarn_bootstrap.client.yarn import submit
+
+        return submit.submit(config, interrupts)
+    from yarn_bootstrap.client import local
+
+    local.check(config)
+    return Connection(local.start(config))
 
 
 def in_foreground(config: Launch, on_yarn: bool, claims_name: bool = True) -> tuple[Status, bool]:
     """Start a run and follow it, with progress and Ctrl-C. Returns its last status, and whether it was interrupted."""
+    if config.mlflow and config.detach:
+        raise UsageError("--mlflow logs a run when it is over, so with --detach give it to `yarn-bootstrap wait`")
+    tracking.require(config)
     with login.applied(config), Interrupts() as interrupts:
         if on_yarn:
             from yarn_bootstrap.client.yarn import submit
@@ -49,7 +55,18 @@ def in_foreground(config: Launch, on_yarn: bool, claims_name: bool = True) -> tu
             with interrupts.immediate():
                 local.check(config)
             status = local.supervise(config, new_local_id(), interrupts)
+        with interrupts.immediate():
+            tracking.log(config, [status])
     return status, interrupts.count > 0
+
+
+def wait(run: str, given: Waiting) -> Status:
+    """Follow a run that was started earlier. Ctrl-C ends only the waiting."""
+    tracking.require(given)
+    with login.applied(given):
+        status = stored.with_page(follow(lookup.find(run), given, Interrupts()))
+        tracking.log(given, [status])
+    return status
 
 
 def dry_run(config: RunConfig) -> Any:

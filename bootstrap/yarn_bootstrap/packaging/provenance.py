@@ -17,7 +17,6 @@ from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.storage.documents import digest
 
 VARIABLE = "YARN_BOOTSTRAP_SUBMISSION"  # by which `submit` tells the master
-_OUTPUTS = ("ckp_dir", "export_dir")  # a repeat must not touch the run's checkpoints, nor publish a model
 
 
 def of_config(config: RunConfig, on_cluster: bool, search: Sequence[str] = ()) -> dict[str, Any]:
@@ -60,7 +59,7 @@ def _command(config: RunConfig, on_cluster: bool) -> list[str]:
     flags += [f"--{name}" for name in ("evaluator", "plain", "chief") if getattr(config, name)]
     flags += [f"--code={Path(entry).expanduser().absolute()}" for entry in config.code]
     flags += [f"--set-env={name}" for name in config.variables]  # never their values
-    args = job_args.without(config.job_args, *_OUTPUTS)
+    args = job_args.without(config.job_args, *job_args.OUTPUT_FLAGS)  # a repeat must not resume, nor publish a model
     for name in ("data_dir", "eval_data", "validation_data", "init_from"):
         if (given := job_args.flag_values(args, name)) and given[-1].strip():
             args = [*job_args.without(args, name), f"--{name}={job_args.qualify_flag(name, given[-1], on_cluster)}"]

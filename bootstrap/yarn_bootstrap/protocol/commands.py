@@ -1,8 +1,11 @@
 """The settings of the commands that are functions of `api` too."""
 
+import csv
+import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from yarn_bootstrap.protocol.config import Limits, Login, RunConfig
 from yarn_bootstrap.protocol.messages import MASTER, ROLES
@@ -19,6 +22,7 @@ from yarn_bootstrap.protocol.settings import (
 )
 
 _role = matching("|".join([*ROLES, MASTER]), f"one of {', '.join(ROLES)} and {MASTER}")
+_direction = matching(r"(?i)(min|max)(imi[sz]e)?", "min or max", lambda text: text[:3].lower())
 _whole = matching(r"-?\d{1,19}", "a whole number", int)
 
 
@@ -33,17 +37,65 @@ class Access(Login, Output):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch(RunConfig, Access):
+class Tracking(Access):
+    mlflow: str | None = setting(
+        None,
+        "log flags, metrics and the export to this MLflow tracking server",
+        matching(r"(?i)https?://[^/\s]+\S*", "like http://HOST:5000"),
+        "URI",
+        ("run", "submit", "wait", "compare", "sweep"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(RunConfig, Tracking):
     dry_run: bool = setting(False, "print the Skein spec, and send nothing", bool, only=("submit", "predict"))
     detach: bool = setting(False, "return once the run has started, or after 30 s", bool, only=("submit", "predict"))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Waiting(Access):
+class Waiting(Tracking):
     timeout: float = setting(math.inf, "seconds after which the run is stopped, with a checkpoint", seconds)
     allocation_timeout: float = setting(
         Limits.allocation_timeout, "seconds for YARN to start the run's master", seconds
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking(Access):
+    sort: str | None = setting(None, "best first, by NAME, min:NAME or max:NAME", filled, "METRIC")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparing(Ranking, Tracking):
+    html: str | None = setting(None, "write one page, with the curves laid over each other", filled, "FILE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweeping(Launch):
+    param: Sequence[str] = setting((), "a flag of the job, with A,B,C or LOW:HIGH or log:LOW:HIGH", str, "NAME=VALUES")
+    metric: str | None = setting(None, "NAME, min:NAME or max:NAME; by default the job's --best_metric", filled, "NAME")
+    direction: str | None = setting(None, "min or max; by default the metric's name tells", _direction, "min|max")
+    trials: int | None = setting(None, "by default the whole grid, or else 20", positive)
+    parallel: int = setting(1, "trials that run at once", positive)
+    early_stopping: bool | None = setting(None, "whether trials that lag are stopped; by default they are", bool)
+    seed: int = setting(0, "of the choice of values", count)
+    export_dir: str | None = setting(None, "where the best trial's model goes", filled, "DIR")
+    yarn: bool = setting(False, "run on YARN; a path with no scheme is then on its HDFS", bool)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], command: str) -> dict[str, Any]:
+        """`param` may be a table, whose values may be lists."""
+        if isinstance(table := given.get("param"), Mapping):
+            given = {**given, "param": {name: _as_list(each) for name, each in table.items()}}
+        return super().parse(given, command)
+
+
+def _as_list(values: Any) -> Any:
+    if not isinstance(values, list | tuple | range):
+        return values
+    csv.writer(line := io.StringIO(), lineterminator="", quoting=csv.QUOTE_ALL).writerow(values)
+    return line.getvalue()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,8 +33,8 @@ RUNS_FOLDER = "yarn-bootstrap-runs"
 GPUS_VARIABLE = "YARN_BOOTSTRAP_GPUS"
 SHIPPED_JOBS = [module.name for module in pkgutil.iter_modules(yarn_jobs.__path__)]
 
-_TRAINING, _STARTING = ("run", "submit"), ("run", "submit", "predict")
-_SUPERVISING, _SUBMIT, _ON_YARN = ("run", "submit", "master"), ("submit",), ("submit", "predict")
+_TRAINING, _SUBMIT, _PLAIN = ("run", "submit", "sweep"), ("submit", "sweep"), ("run", "submit", "master")
+_STARTING, _SUPERVISING, _ON_YARN = (*_TRAINING, "predict"), (*_TRAINING, "master"), (*_SUBMIT, "predict")
 _names = matching(
     r"[!-+\--~]{1,100}(,[!-+\--~]{1,100})*", "a list of names, of up to 100 ASCII characters and no space", commas
 )
@@ -99,7 +99,7 @@ class Placement(Settings):
     )
     allow_view: Sequence[str] = setting((), "who else may see the application, or *", _names, "USER,@GROUP", _ON_YARN)
     allow_modify: Sequence[str] = setting((), "who else may kill it, or *", _names, "USER,@GROUP", _ON_YARN)
-    again: bool = setting(False, "run, even if this --name has succeeded on the same work", bool, only=_SUBMIT)
+    again: bool = setting(False, "run, even if this --name has succeeded on the same work", bool, only=("submit",))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,8 +128,8 @@ class RunConfig(Login, Placement, Limits):
     ps: int = setting(1, "parameter servers, which hold the variables", count, only=(*_TRAINING, "check"))
     min_workers: int | None = setting(None, "start with this many workers, and grow", count, only=_SUPERVISING)
     evaluator: bool = setting(False, "one more task, which measures each checkpoint", bool, only=_TRAINING)
-    plain: bool = setting(False, "JOB is a script that starts its own server", bool, only=_SUPERVISING)
-    chief: bool = setting(False, "with --plain: one more task, TF_CONFIG's `chief`", bool, only=_SUPERVISING)
+    plain: bool = setting(False, "JOB is a script that starts its own server", bool, only=_PLAIN)
+    chief: bool = setting(False, "with --plain: one more task, TF_CONFIG's `chief`", bool, only=_PLAIN)
     tensorboard: bool = setting(False, "serve TensorBoard while the run lives", bool, only=_SUPERVISING)
     logdir: str | None = setting(
         None, "what TensorBoard shows, if not the checkpoints' folder", filled, "DIR", _SUPERVISING

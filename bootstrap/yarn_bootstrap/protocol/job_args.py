@@ -1,5 +1,6 @@
 """A job's arguments, as they are seen before the job has been imported and has parsed them."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from yarn_bootstrap.storage.uris import split_list
 
 _ALWAYS_OURS = ("ckp_dir", "data_dir", "eval_data", "export_dir")
 PATH_FLAGS = (*_ALWAYS_OURS, "init_from", "validation_data")
+OUTPUT_FLAGS = ("ckp_dir", "export_dir")
 PLACE_FLAGS = ("job_name", "task_index", "ps_hosts", "worker_hosts")
 
 
@@ -42,6 +44,31 @@ def flag_values(args: Sequence[str], name: str) -> list[str]:
 
 def without(args: Sequence[str], *names: str) -> list[str]:
     return _divide(args, names)[1]
+
+
+def typed(text: str, exactly: bool = False) -> str | int | float | bool:
+    """What a value looks like. With `exactly`, it stays text unless it would be written in the same way again."""
+    value: str | int | float | bool = {"true": True, "false": False}.get(text.lower(), text)
+    if re.fullmatch(r"-?(0|[1-9]\d{0,18})", text):
+        value = int(text)
+    elif re.fullmatch(r"-?(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?", text, re.IGNORECASE) and math.isfinite(float(text)):
+        value = float(text)
+    return text if exactly and str(value).lower() != text else value
+
+
+def by_name(args: Sequence[str]) -> dict[str, str | int | float | bool]:
+    """A flag that is repeated has all its values, with commas between. What follows no flag is under `args`."""
+    found: dict[str, list[str]] = {}
+    waiting = None  # the values of a flag that had no `=`
+    for arg in args:
+        if flag := re.fullmatch(r"--?([^\W\d][^=]*)(?:=(.*))?", arg, re.DOTALL):
+            (values := found.setdefault(flag[1].replace("-", "_"), [])).append("true" if flag[2] is None else flag[2])
+            waiting = values if flag[2] is None else None
+        elif waiting:
+            waiting[-1], waiting = arg, None
+        else:
+            found.setdefault("args", []).append(arg)
+    return {name: typed(",".join(values)) for name, values in found.items()}
 
 
 def path_flag(args: Sequence[str], name: str, on_cluster: bool) -> str | None:

@@ -10,6 +10,7 @@ PS, WORKER, EVALUATOR = "ps", "worker", "evaluator"
 SERVER_ROLES = (PS, WORKER)  # those in a ClusterSpec
 ROLES = (*SERVER_ROLES, EVALUATOR)
 MASTER = "master"  # the role of the supervisor's own lines in the log
+RESTART_LINE = "--- the task starts again ---"  # in its log
 Slot = tuple[str, int]  # a role, and an index within it
 UNASSIGNED = -1  # the index of a container that the supervisor has yet to give one
 
@@ -20,6 +21,7 @@ HEARTBEAT_PREFIX = "heartbeat/"  # + container
 DESIRED_PREFIX = "desired/"  # + container
 REQUEST_PREFIX = "request/"
 STOP_KEY = REQUEST_PREFIX + "stop"
+KILL_KEY = REQUEST_PREFIX + "kill"  # of a local run
 SCALE_KEY = REQUEST_PREFIX + "workers"
 CKP_DIR_KEY = "ckp_dir"  # in the staging directory
 

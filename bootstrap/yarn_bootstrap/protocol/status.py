@@ -37,6 +37,17 @@ class RestartStatus(TypedDict):
     seconds: float | None  # until training went on
 
 
+class ScaleStatus(TypedDict):
+    workers: int  # that were asked for
+    time: float  # seconds since 1970
+
+
+class StallStatus(TypedDict):
+    seconds: float  # since the last step, or since the last reason to take none
+    limit: float  # the seconds at which the run fails
+    flag: str  # which sets that
+
+
 class TableStatus(TypedDict):
     rows: int  # that it has now, on all ps
     bytes: int  # of their keys, their numbers and the optimizer's state
@@ -52,9 +63,12 @@ class Status(TypedDict):
     state: str  # pending, running, succeeded, failed or stopped
     exit_code: int | None  # once the run is over
     error: str | None  # the first cause, with its task, host and traceback
+    stop_cause: str | None  # once the run has been told to stop
     global_step: int | None  # how many updates the model has had
     last_step: int | None  # the step to reach
     fraction: float | None  # of the training that is done
+    seconds_left: float | None  # of the training, at its recent pace
+    stall: StallStatus | None  # while steps are due
     loss: float | None  # a moving average
     examples: int  # trained on in this run, across restarts. Only our inputs count them
     skipped_records: int  # bad ones, each time that they were met
@@ -62,12 +76,15 @@ class Status(TypedDict):
     training_seconds: float  # of the worker that trained longest
     examples_per_second: float | None  # with start-up left out
     time_spent: dict[str, float]  # seconds, by what they went to
+    container_seconds: float | None  # over all containers, on YARN with the master's
+    ended: float | None  # seconds since 1970
     advice: str | None  # what to change, if one thing took most of the time
     metrics: dict[str, float]  # of the last evaluation, and what the job reported
     gauges: dict[str, float]  # the latest measures during training, such as train_accuracy
     tables: dict[str, TableStatus]  # each EmbeddingTable and KeyedEmbedding, by name
     restarts: int  # of tasks, and of the application master
     restart_log: list[RestartStatus]  # the last 1,000, oldest first
+    scale_log: list[ScaleStatus]  # the last 1,000, oldest first
     notes: list[str]  # such as where the run resumed from, or what memory to ask for
     ckp_dir: str | None  # the checkpoint directory
     checkpoint: str | None  # the newest
@@ -83,6 +100,7 @@ class Status(TypedDict):
     provenance: dict[str, Any]  # the code, environment and inputs of the run
     job: NotRequired[str]  # its module or file
     args: NotRequired[list[str]]  # the job's own arguments
+    logdir: NotRequired[str]  # --logdir
     started: NotRequired[float]  # seconds since 1970
     updated: NotRequired[float]  # when the record was written
     supervisor: NotRequired[dict[str, str]]  # its address and host
@@ -93,6 +111,17 @@ def blank(run_id: str | None, /, **known: Any) -> Status:
     kinds = {key: kind for key, kind in Status.__annotations__.items() if key in Status.__required_keys__}
     empty = {key: None if isinstance(kind, UnionType) else kind() for key, kind in kinds.items()}
     return cast(Status, empty | {"id": run_id, "state": "pending"} | known)
+
+
+def ended_at(status: Status) -> float | None:
+    """Of a run that is over. The record of an earlier release says only when it was written."""
+    return status["ended"] or status.get("updated")
+
+
+def measures(status: Status) -> dict[str, float]:
+    """The latest value of all that the job has measured."""
+    latest = status["gauges"] | ({} if status["loss"] is None else {"loss": status["loss"]})
+    return status["metrics"] | {name: value for name, value in latest.items() if name not in status["metrics"]}
 
 
 def events(status: Status) -> list[str]:

@@ -1,5 +1,6 @@
 """A folder of exports as TensorFlow Serving reads it: one SavedModel in each numbered folder. Needs no TensorFlow."""
 
+import shutil
 from typing import Any
 
 from yarn_bootstrap import storage
@@ -27,6 +28,17 @@ def publish(stage: str, folder: str) -> str:
         except FileExistsError:
             if not storage.stat(version):
                 raise
+
+
+def copy(version: str, dest: str) -> None:
+    storage.makedirs(dest)
+    for entry in storage.listdir(version):
+        target = storage.join(dest, storage.name(entry.uri))
+        if entry.is_dir:
+            copy(entry.uri, target)
+            continue
+        with storage.open_input(entry.uri) as source, storage.open_output(target) as sink:
+            shutil.copyfileobj(source, sink, 8 << 20)
 
 
 def about(version: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.protocol.messages import MASTER
+from yarn_bootstrap.rundir.tails import Tails
 from yarn_bootstrap.storage import documents
 
 VERSION = 1
@@ -19,7 +20,7 @@ LINE_LIMIT = 4000  # characters; a longer line is broken
 SEGMENT_BYTES = 1 << 20
 SEGMENTS = 256  # beyond these, the oldest but for the first are dropped
 UNSAVED_BYTES = 32 << 20
-TAIL_LINES = 100
+TAIL_SEGMENTS = 4  # that are read for a page
 
 
 class Line(NamedTuple):
@@ -45,7 +46,7 @@ class RunLog:
         self._lock = threading.Lock()
         self._unsaved: collections.deque[Line] = collections.deque()
         self._unsaved_bytes = self._lost = 0
-        self._tails: dict[tuple[str, int], collections.deque[Line]] = {}
+        self.tails = Tails()
         self._received: dict[str, int] = {}
         self._number: int | None = None
         self._segment: list[Line] = []
@@ -62,15 +63,11 @@ class RunLog:
         pieces = (text[at : at + LINE_LIMIT] for text in texts for at in range(0, len(text) or 1, LINE_LIMIT))
         with self._lock:
             for line in (Line(now, role, index, container, piece) for piece in pieces):
-                self._tails.setdefault((role, index), collections.deque(maxlen=TAIL_LINES)).append(line)
+                self.tails.add((role, index), container, now, line.text)
                 self._unsaved.append(line)
                 self._unsaved_bytes += _size(line)
             while self._unsaved_bytes > UNSAVED_BYTES:
                 self._unsaved_bytes, self._lost = self._unsaved_bytes - _size(self._unsaved.popleft()), self._lost + 1
-
-    def tails(self) -> dict[tuple[str, int], list[Line]]:
-        with self._lock:
-            return {slot: list(lines) for slot, lines in self._tails.items()}
 
     def save(self, folder: str) -> None:
         """If this raises, the next call writes what it did not."""
@@ -101,6 +98,15 @@ class RunLog:
                 self._segment.append(line := self._unsaved.popleft())
                 size, self._unsaved_bytes, self._is_saved = size + _size(line), self._unsaved_bytes - _size(line), False
         return size >= SEGMENT_BYTES
+
+
+def saved_tails(folder: str) -> Tails:
+    tails = Tails()
+    for entry in list(documents.numbered(folder).values())[-TAIL_SEGMENTS:]:
+        for line in map(Line._make, documents.read(entry.uri, VERSION)["lines"]):
+            tails.add((line.role, line.task), line.container, line.time, line.text)
+    tails.forget_containers()
+    return tails
 
 
 class Follower:

@@ -35,6 +35,9 @@ def run(unused_args: Sequence[str] | None, run_task: Callable[[context.TaskConte
     try:
         job_flags.parse(unused_args)
         if check := check_mode.current:
+            if "samples" in check.findings:
+                check.add(values=job_flags.values_of(check.findings["samples"]), status={"exit_code": 0})
+                raise SystemExit(0)
             job_flags.FLAGS.ckp_dir = f"{check.folder}/checkpoints"
         _Standalone(alone() if check else find_peers()).run(run_task)
     except BootstrapError as error:

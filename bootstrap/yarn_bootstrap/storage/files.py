@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -58,6 +58,13 @@ def listdir(uri: str, recursive: bool = False, missing_ok: bool = False) -> list
         found = filesystem.get_file_info(FileSelector(path, recursive=recursive))
     entries = [_entry(uris.join(uri, info.path[len(path) :]), info) for info in found if _exists(info)]
     return sorted(entries, key=lambda entry: entry.uri)
+
+
+def stamps(files: Iterable[str]) -> list[tuple[str, int, float]]:
+    """Each with its size and time, since a file that was written again may well have its old size."""
+    wanted = set(files)
+    entries = (entry for folder in sorted(set(map(uris.parent, wanted))) for entry in listdir(folder))
+    return [(entry.uri, entry.size, entry.mtime) for entry in entries if entry.uri in wanted]
 
 
 def open_input(uri: str) -> NativeFile:

@@ -25,6 +25,7 @@ class Dashboards:
         self._is_over = False
 
     def __enter__(self) -> Self:
+        self._supervisor.recorder.show(self._supervisor.status())
         self._server = PageServer(self._supervisor.recorder.page)
         self._announce("page", self._server.url)
         return self
@@ -61,6 +62,7 @@ class Dashboards:
 
     def __exit__(self, *_: object) -> None:
         self._is_over = True
+        self._supervisor.recorder.show(self._supervisor.status())
         self._server.close()
         if self._board:
             self._board.terminate()

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from yarn_bootstrap import storage
 from yarn_bootstrap.errors import BootstrapError, ClusterError, UsageError
 from yarn_bootstrap.protocol import job_args, messages, rpc
 from yarn_bootstrap.protocol.config import RunInfo
@@ -17,6 +18,7 @@ from yarn_bootstrap.protocol.store import Store
 from yarn_bootstrap.storage import tokens
 from yarn_bootstrap.supervisor.coordinator.service import Coordinator
 from yarn_bootstrap.supervisor.deadlines import Deadlines
+from yarn_bootstrap.supervisor.estimate import Estimate
 from yarn_bootstrap.supervisor.policy import Policy, Snapshot
 from yarn_bootstrap.supervisor.policy.lifecycle import Outcome
 from yarn_bootstrap.supervisor.provenance import Provenance
@@ -69,9 +71,11 @@ class Supervisor:
             "started": clock(),
             "supervisor": {"address": info.coordinator, "host": socket.gethostname()},
         }
-        self._provenance, self._deadlines = Provenance(provenance), Deadlines()
+        if info.config.logdir:
+            self._facts["logdir"] = storage.qualify(info.config.logdir, info.on_cluster)
+        self._provenance, self._deadlines, self._estimate = Provenance(provenance), Deadlines(), Estimate()
         self._sent: dict[str, DesiredState] = {}
-        self._ticked_at = self._answered_at = self._published_at = self._elapsed = 0.0
+        self._ticked_at = self._answered_at = self._published_at = self._elapsed = self._container_seconds = 0.0
 
     @property
     def is_over(self) -> bool:
@@ -84,7 +88,11 @@ class Supervisor:
 
     def status(self) -> Status:
         facts = self._facts | {"provenance": self._provenance.describe(self._coordinator.shared.values)}
-        return describe(self.policy, facts, self._coordinator.fraction(), self.recorder.earlier)
+        earlier = self.recorder.earlier
+        status = describe(self.policy, facts, self._coordinator.fraction(), earlier)
+        spent = self._container_seconds + ((earlier and earlier["container_seconds"]) or 0)
+        left = None if self.is_over or status["stop_cause"] else self._estimate.seconds_left(self._elapsed)
+        return status | {"container_seconds": round(spent, 1), "seconds_left": left}
 
     def announce(self, **facts: Any) -> None:
         """Add to the status, from any thread."""
@@ -133,11 +141,14 @@ class Supervisor:
 
     def tick(self, now: float, watch: Callable[[Status], None]) -> None:
         """`watch` is given each status that is published."""
+        containers = sum(self.policy.members.granted.values()) + self.info.on_cluster
+        self._container_seconds += containers * (now - self._ticked_at)
         self._elapsed, self._ticked_at = self._elapsed + min(now - self._ticked_at, LONGEST_TICK_SECONDS), now
         try:
             self._reconcile()
             if now - self._published_at > STATUS_SECONDS and not self.is_over:
                 self._published_at, status = now, self.status()
+                self._estimate.add(status["fraction"], self._elapsed)
                 self._store.put(messages.STATUS_KEY, status)
                 watch(status)
                 self.recorder.add(status, self._coordinator.shared.values)
@@ -161,8 +172,9 @@ class Supervisor:
         is_due = self._deadlines.check(started + self.info.config.timeout, self._clock(), self.note)
         if isinstance(requests.get("stop"), str):
             self.note(requests["stop"])
+        stop = requests.get("stop") or (is_due and "the run has reached its --timeout, or the end of its tokens")
         workers = requests.get("workers", earlier["wanted"][WORKER] if earlier else None)
-        return Snapshot(beats, containers, bool(self._facts["ckp_dir"]), is_due or "stop" in requests, workers)
+        return Snapshot(beats, containers, bool(self._facts["ckp_dir"]), stop, workers)
 
     def _reconcile(self) -> None:
         snapshot, members = self._snapshot(), self.policy.members
@@ -193,6 +205,7 @@ class Supervisor:
     def close(self, drain: Callable[[], None] = lambda: None) -> Status:
         self._coordinator.update(self.policy.members.generation, {})
         drain()
+        self.announce(ended=self._clock())
         try:
             if not self._facts["ckp_dir"]:
                 self._take_directory(self.info.ckp_dir)

@@ -11,7 +11,7 @@ from yarn_bootstrap.protocol.status import LIVE_STATES, Status, blank, events
 from yarn_bootstrap.rundir import history, logs
 from yarn_bootstrap.rundir.record import RecordWriter
 from yarn_bootstrap.storage import documents
-from yarn_bootstrap.ui import page
+from yarn_bootstrap.ui import markup, page
 
 LOG_SECONDS, HISTORY_SECONDS = 2, 10
 WAIT_SECONDS = 120
@@ -20,7 +20,7 @@ WAIT_SECONDS = 120
 class Recorder:
     def __init__(self, lines: logs.RunLog) -> None:
         self._log, self._history = lines, history.History()
-        self._status = blank(None)
+        self._status, self._observed_at = blank(None), time.monotonic()
         self._said: set[str] = set()
         self._record: RecordWriter | None = None
         self._folder: str | None = None
@@ -42,8 +42,8 @@ class Recorder:
         if not self.earlier or self.earlier["state"] in LIVE_STATES:
             self._folder = logs.folder_of(self._record.uri)
             self._saver.start()
-            if storage.stat(uri := storage.join(self._folder, history.FILE)):
-                self._history.points = documents.read(uri, history.VERSION)["points"]
+            if self.earlier:
+                self._history.points, self._log.tails = history.read(self._folder), logs.saved_tails(self._folder)
         return self._record.files
 
     def add(self, status: Status, shared: dict[str, Any]) -> None:
@@ -52,7 +52,7 @@ class Recorder:
         self._observe(status, last=False)
 
     def _observe(self, status: Status, last: bool) -> None:
-        self._status = status
+        self.show(status)
         self._history.add(status, time.time(), last)
         news = [text for text in events(status) if text not in self._said]
         self._said.update(news)
@@ -60,8 +60,15 @@ class Recorder:
             news += [*(status["error"] or "").splitlines(), f"the run has {status['state']}"]
         self._log.add(MASTER, 0, MASTER, news)
 
-    def page(self, live: bool = True) -> str:
-        return page.render(self._status, self._history.points, self._log.tails(), live)
+    def show(self, status: Status) -> None:
+        """On the page, and nowhere else."""
+        self._status, self._observed_at = status, time.monotonic()
+
+    def page(self, is_update: bool) -> str:
+        """An update has only the part that changes."""
+        status = self._status
+        main = page.main(status, self._history.points, self._log.tails, time.monotonic() - self._observed_at)
+        return main if is_update else markup.document(page.title(status), main, live=True)
 
     def _keep_saving(self) -> None:
         saved: list[history.Point] = []
@@ -88,9 +95,7 @@ class Recorder:
         self._observe(status, last=True)
         self._log.save(self._folder)
         self._save_history(self._folder)
-        uri = storage.join(str(status["ckp_dir"]), f"{status['id']}.html")
-        storage.write_bytes(uri, self.page(live=False).encode(errors="replace"), overwrite=True)
-        return uri
+        return page.save(status, self._history.points, self._log.tails)
 
     def close(self, status: Status, shared: dict[str, Any]) -> None:
         if self._record:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from yarn_bootstrap.protocol.messages import Phase
-from yarn_bootstrap.protocol.status import RestartStatus, Status, TaskStatus, blank
+from yarn_bootstrap.protocol.messages import WORKER, Phase
+from yarn_bootstrap.protocol.status import RestartStatus, ScaleStatus, Status, TaskStatus, blank
 from yarn_bootstrap.supervisor import time_breakdown
 from yarn_bootstrap.supervisor.policy import Policy
 from yarn_bootstrap.supervisor.policy.membership import Member
@@ -21,7 +21,10 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
         for r in totals.restarts[-RESTARTS_KEPT:]
     ]
     count = len(totals.restarts) + (earlier["restarts"] + 1 if earlier else 0)
+    scalings: list[ScaleStatus] = [{"workers": n, "time": started + at} for at, n in totals.scalings[-RESTARTS_KEPT:]]
     if earlier:
+        is_repeat = bool(scalings) and scalings[0]["workers"] == earlier["wanted"].get(WORKER)  # as a new master does
+        scalings = earlier["scale_log"] + scalings[is_repeat:]
         before = earlier["time_spent"]
         spent = {name: before.get(name, 0) + spent.get(name, 0) for name in before | spent}
         counters = {name: value + earlier.get(name) for name, value in counters.items()}
@@ -37,9 +40,11 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
         "state": outcome.state if outcome else "running" if members.has_started else "pending",
         "exit_code": outcome.exit_code if outcome else None,
         "error": outcome.error if outcome else None,
+        "stop_cause": policy.lifecycle.stop_cause,
+        "stall": policy.stall,
         "global_step": step,
         "last_step": totals.last_step,
-        "fraction": min(1, step / totals.last_step) if step and totals.last_step else fraction,
+        "fraction": min(1, max(step / totals.last_step, fraction or 0)) if step and totals.last_step else fraction,
         "loss": totals.loss,
         "examples_per_second": counters["examples"] / seconds if seconds else None,
         "time_spent": {name: round(seconds, 2) for name, seconds in spent.items()},
@@ -49,6 +54,7 @@ def describe(policy: Policy, facts: Mapping[str, Any], fraction: float | None, e
         "tables": totals.tables(),
         "restarts": count,
         "restart_log": restarts[-RESTARTS_KEPT:],
+        "scale_log": scalings[-RESTARTS_KEPT:],
         "notes": notes,
         "checkpoint": totals.checkpoint or None,
         "export_dir": totals.export_dir or None,

@@ -4,9 +4,7 @@ import math
 
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.errors import JobError
-
-ADVICE = "Try a lower --learning_rate, and look for bad values in the data."
+from yarn_bootstrap.errors import DIVERGED, JobError
 
 
 class FiniteCheck:
@@ -32,4 +30,4 @@ class FiniteCheck:
         ]
         if broken:
             more = f" and {len(broken) - 1:,} more variables" if broken[1:] else ""
-            raise JobError(f"values in {broken[0]}{more} are not finite, so no checkpoint was saved. {ADVICE}")
+            raise JobError(f"values in {broken[0]}{more} are not finite, so no checkpoint was saved. {DIVERGED}")

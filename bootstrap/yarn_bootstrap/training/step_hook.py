@@ -7,11 +7,10 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from yarn_bootstrap.errors import JobError
+from yarn_bootstrap.errors import DIVERGED, JobError
 from yarn_bootstrap.job_flags import settings
 from yarn_bootstrap.task import failure
 from yarn_bootstrap.task.context import TaskContext
-from yarn_bootstrap.training import finite_check
 from yarn_bootstrap.training.graph import leaves, ops_behind
 from yarn_bootstrap.training.input.stream import Inputs
 from yarn_bootstrap.training.timing import Timing
@@ -127,7 +126,7 @@ class StepHook(tf.train.SessionRunHook):
         if "loss" in values.results:
             loss = float(values.results["loss"].mean())
             if not math.isfinite(loss):
-                raise JobError(f"the loss is {loss}. {finite_check.ADVICE}")
+                raise JobError(f"the loss is {loss}. {DIVERGED}")
             state.loss = loss if state.loss is None else 0.95 * state.loss + 0.05 * loss
         self._train_metrics.take(values.results)
         if self._trains:

@@ -1,63 +1,64 @@
-"""Line charts as inline SVG."""
+"""Which numbers share a chart, and the data from which static/charts.js draws it."""
 
-import math
-from collections.abc import Mapping, Sequence
-from html import escape
+import json
+from collections.abc import Collection, Mapping, Sequence
 
-WIDTH, HEIGHT = 420, 190
-LEFT, RIGHT, TOP, BOTTOM = 52, 14, 10, 24
-COLOURS = ("#2563eb", "#d97706", "#059669", "#9333ea", "#0891b2", "#be185d")
-DOTTED = 30  # a series with fewer points shows each
+from yarn_bootstrap.protocol.metrics import quantity_of
+from yarn_bootstrap.rundir import history
+from yarn_bootstrap.storage.documents import digest
+from yarn_bootstrap.ui.markup import Markup, tag
 
-Series = Sequence[tuple[float, float]]  # seconds since the start, and values
+TABLE_CHARTS = {"rows": "Table rows", "bytes": "Table MiB", "admitted": "Rows admitted", "evicted": "Rows evicted"}
+_RATES = (history.EXAMPLES, history.STEPS)
 
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(max(0, round(seconds)), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.4g}"
+Series = dict[float, float | None]  # by seconds or by step; None is a gap
+Charts = dict[tuple[str, str], dict[str, Series]]  # by kind and title, each with its series by name
+Mark = tuple[float, str, str]  # where, "restart" or "scale", and its label
 
 
-def ticks(low: float, high: float) -> list[float]:
-    """Round values, of which the first and the last enclose the range."""
-    low, high = max(low, -1e300), min(high, 1e300)
-    span = max(high - low, abs(high) * 1e-3, 1e-12) if high != low else abs(high) or 1
-    unit = 10 ** math.floor(math.log10(span / 4))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 5)
-    first = math.floor(low / step)
-    return [place * step for place in range(first, max(math.ceil(high / step), first + 1) + 1)]
-
-
-def line_chart(title: str, series: Mapping[str, Series], seconds: float, marks: Sequence[float]) -> str:
-    """`marks` are the times of restarts."""
-    values = [value for points in series.values() for _, value in points]
-    if not values:
-        return f'<figure><figcaption>{escape(title)}</figcaption><p class="quiet">Nothing measured.</p></figure>'
-    levels = ticks(min(values), max(values))
-
-    def x(time: float) -> str:
-        return f"{LEFT + (WIDTH - LEFT - RIGHT) * min(1, max(0, time / seconds)):.1f}"
-
-    def y(value: float) -> str:
-        return f"{HEIGHT - BOTTOM - (HEIGHT - TOP - BOTTOM) * (value - levels[0]) / (levels[-1] - levels[0]):.1f}"
-
-    parts, legend = [], []
-    for level in levels:
-        parts.append(f'<path class="grid" d="M{LEFT} {y(level)}H{WIDTH - RIGHT}"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{y(level)}" dy="4" text-anchor="end">{number(level)}</text>')
-    for time in (seconds * quarter / 4 for quarter in range(5)):
-        parts.append(f'<text x="{x(time)}" y="{HEIGHT - 6}" text-anchor="middle">{duration(time)}</text>')
-    parts += [f'<path class="restart" d="M{x(time)} {TOP}V{HEIGHT - BOTTOM}"/>' for time in marks]
-    for place, (name, points) in enumerate(series.items()):
-        colour, path = COLOURS[place % len(COLOURS)], " ".join(f"{x(time)},{y(value)}" for time, value in points)
-        parts.append(f'<polyline fill="none" stroke="{colour}" stroke-width="1.8" points="{path}"/>')
-        dots = points if len(points) < DOTTED else points[-1:]
-        parts += [f'<circle cx="{x(time)}" cy="{y(value)}" r="2.5" fill="{colour}"/>' for time, value in dots]
-        legend.append(f'<span style="color:{colour}">{escape(name)} <b>{number(points[-1][1])}</b></span>')
-    return (
-        f"<figure><figcaption>{escape(title)} {' '.join(legend)}</figcaption>"
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg></figure>'
+def measured(points: Sequence[history.Point]) -> list[str]:
+    """The names in a history. An earlier release counted steps only until it had examples to count."""
+    names = dict.fromkeys(name for point in points for name in point["values"])
+    last_rated: Collection[str] = next(
+        (p["values"] for p in reversed(points) if any(rate in p["values"] for rate in _RATES)), {}
     )
+    own = sorted((name for name in names if name not in _RATES), key=lambda name: quantity_of(name) != history.LOSS)
+    return own + [rate for rate in _RATES if rate in last_rated]
+
+
+def of_run(points: Sequence[history.Point], started: float) -> Charts:
+    charts: Charts = {}
+    series = {n: charts.setdefault(("metric", quantity_of(n)), {}).setdefault(n, {}) for n in measured(points)}
+    for point in points:
+        at = round(point["time"] - started, 2)
+        for name in series.keys() & point["values"].keys():
+            series[name][at] = point["values"][name]
+        for name, table in point.get("tables", {}).items():
+            for key, title in TABLE_CHARTS.items():
+                value = table[key] / (1 << 20) if key == "bytes" else table[key]
+                charts.setdefault(("table", title), {}).setdefault(name, {})[at] = value
+    return charts
+
+
+def of_runs(histories: Mapping[str, Sequence[history.Point]]) -> Charts:
+    """A chart for each metric, with a series for each run."""
+    charts: Charts = {}
+    for run, points in histories.items():
+        for name, series in history.by_step(points, measured(points)).items():
+            charts.setdefault(("metric", name), {})[run] = dict(series.items())
+    return charts
+
+
+def section(charts: Charts, axis: str, end: float, marks: Sequence[Mark] = (), order: Sequence[str] = ()) -> Markup:
+    """`axis` is "time" or "step", and runs up to `end`. A series in `order` has the same colour in every chart."""
+    figures = []
+    for (kind, title), named in charts.items():
+        series = [
+            {"name": name, "colour": order.index(name) if order else place, "points": sorted(points.items())}
+            for place, (name, points) in enumerate(named.items())
+        ]
+        data = json.dumps({"axis": axis, "end": end, "marks": marks, "series": series}, separators=(",", ":"))
+        label = f"Chart of {title}. The arrow keys move along it."
+        plot = tag("div", class_="plot", tabindex="0", role="group", aria_label=label)
+        figures.append(tag("figure", tag("figcaption", title), plot, id=digest([kind, title]), data_chart=data))
+    return tag("section", *figures, id="charts")

@@ -1,140 +1,172 @@
-"""A run as one HTML page that loads nothing else. All text in it that is not ours goes through `_tag`."""
+"""A run as one HTML page."""
 
-import base64
-import hashlib
+import shlex
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
-from importlib import resources
+from collections.abc import Iterable, Sequence
 
-from yarn_bootstrap.protocol.status import Status, restart_text
+from yarn_bootstrap import storage
+from yarn_bootstrap.protocol.messages import ROLES
+from yarn_bootstrap.protocol.status import LABELS, LIVE_STATES, RestartStatus, Status, ended_at, restart_text
 from yarn_bootstrap.rundir import history
-from yarn_bootstrap.rundir.logs import Line
-from yarn_bootstrap.ui import charts
+from yarn_bootstrap.rundir.tails import Tails
+from yarn_bootstrap.ui import charts, markup
+from yarn_bootstrap.ui.formats import duration, number
+from yarn_bootstrap.ui.health import health
+from yarn_bootstrap.ui.markup import Markup, row, tag
 
-OTHER_CHARTS = 9
-TABLE_CHARTS = {"rows": "Table rows", "bytes": "Table MiB", "admitted": "Rows admitted", "evicted": "Rows evicted"}
 LOG_CHARACTERS = 1 << 20  # of all tasks together
-
-Tails = Mapping[tuple[str, int], Sequence[Line]]
-
-
-class _Markup(str):
-    """Text that is HTML already."""
+RESTARTS_WITH_LOGS, RESTART_CHARACTERS = 50, 8000
 
 
-def _tag(name: str, *children: object, **attributes: str) -> _Markup:
-    opening = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
-    inside = "".join(child if isinstance(child, _Markup) else escape(str(child)) for child in children)
-    return _Markup(f"<{name}{opening}>{inside}</{name}>")
+def uri_of(status: Status) -> str:
+    return storage.join(str(status["ckp_dir"]), f"{status['id']}.html")
 
 
-def render(status: Status, points: Sequence[history.Point], tails: Tails, live: bool) -> str:
-    """A `live` page fetches itself again every few seconds."""
-    style, script = (resources.files(__package__).joinpath(f"page.{kind}").read_text() for kind in ("css", "js"))
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    allowed = "default-src 'none'; style-src 'unsafe-inline'"
-    allowed += f"; script-src 'sha256-{digest}'; connect-src 'self'" if live else ""
+def save(status: Status, points: Sequence[history.Point], tails: Tails) -> str:
+    """Write the page of a run that is over, and return its URI."""
+    text = markup.document(title(status), main(status, points, tails))
+    storage.write_bytes(uri := uri_of(status), text.encode(errors="replace"), overwrite=True)
+    return uri
+
+
+def title(status: Status) -> str:
+    return f"{status['name'] or 'run'}: {status['state']}"
+
+
+def main(status: Status, points: Sequence[history.Point], tails: Tails, age: float = 0) -> Markup:
+    """`age` is the seconds since the status was made."""
     started = status.get("started") or time.time()
-    main = _tag(
+    seconds = (time.time() if status["state"] in LIVE_STATES else ended_at(status) or time.time()) - started
+    marks = [(each["time"] - started, "restart", "restart") for each in status["restart_log"]]
+    marks += [(each["time"] - started, "scale", _workers(each["workers"])) for each in status["scale_log"]]
+    measured = [(name, number(value)) for name, value in (status["gauges"] | status["metrics"]).items()]
+    said = [*filter(None, [status["advice"]]), *status["notes"]]
+    return tag(
         "main",
-        _heading(status),
-        *([_tag("h2", "Failure"), _tag("pre", status["error"], id="failure")] if status["error"] else []),
-        _figures(status, time.time() - started),
-        _charts(status, points, started),
-        _tag("h2", "Tasks"),
-        _tasks(status, tails),
-        _tag("h2", "Timeline"),
-        _timeline(status, started),
-        *([_tag("h2", "Notes"), _tag("ul", *(_tag("li", note) for note in status["notes"]))] * bool(status["notes"])),
-    )
-    title = _tag("title", f"{status['name'] or 'run'}: {status['state']}")
-    return (
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{allowed}">'
-        f'<meta name="viewport" content="width=device-width">{title}<style>{style}</style></head>'
-        f"<body>{main}{f'<script>{script}</script>' * live}</body></html>"
+        _heading(status, *health(status, age)),
+        tag("pre", status["error"], id="failure") if status["error"] else None,
+        _progress(status),
+        _figures("figures", _own_figures(status, seconds)),
+        *_part("Metrics", _figures("metrics", measured)),
+        *_part("Notes", tag("ul", *(tag("li", each) for each in said), id="notes") if said else None),
+        charts.section(charts.of_run(points, started), "time", round(seconds, 2), marks),
+        *_part("Tasks", _tasks(status, tails)),
+        *_part("Timeline", _timeline(status, started, seconds, tails)),
+        *_part("Where the time went", _figures("time-spent", _time_spent(status))),
+        *_part("Details", _details(status)),
+        data_run=status["id"] or "",
+        data_title=title(status),
+        data_name=status["name"] or "run",
+        data_saved=uri_of(status) if status["ckp_dir"] else "",
+        data_over="" if status["state"] in LIVE_STATES else "true",
     )
 
 
-def _heading(status: Status) -> _Markup:
-    board = [" · ", _tag("a", "TensorBoard", href=status["tensorboard"])] if status["tensorboard"] else []
-    return _tag(
+def _part(heading: str, content: Markup | None) -> list[Markup]:
+    return [tag("h2", heading, id=heading.lower().replace(" ", "-") + "-heading"), content] if content else []
+
+
+def _workers(count: int) -> str:
+    return f"{count:,} worker{'s' * (count != 1)}"
+
+
+def _heading(status: Status, kind: str, sentence: str) -> Markup:
+    board = [" · ", tag("a", "TensorBoard", href=status["tensorboard"])] if status["tensorboard"] else []
+    return tag(
         "header",
-        _tag("h1", status["name"] or "run", " ", _tag("span", status["state"], id="state", class_=status["state"])),
-        _tag("p", status["id"] or "", " · ", status["ckp_dir"] or "", *board, class_="quiet"),
+        tag("h1", status["name"] or "run", " ", tag("span", status["state"], id="state", class_=kind)),
+        tag("p", status["id"], *board, class_="quiet"),
+        tag("p", sentence, id="health", class_=kind, role="status"),
     )
 
 
-def _figures(status: Status, seconds: float) -> _Markup:
-    step = status["global_step"]
+def _progress(status: Status) -> Markup | None:
+    if (fraction := 1 if status["state"] == "succeeded" else status["fraction"]) is None:
+        return None
+    left = "" if status["seconds_left"] is None else f", about {duration(status['seconds_left'])} left"
+    bar = tag("progress", value=f"{fraction:.4f}", aria_label="Training done")
+    return tag("p", bar, f"{int(100 * fraction)}%", tag("span", left, id="left"), id="progress")
+
+
+def _own_figures(status: Status, seconds: float) -> list[tuple[str, str]]:
+    step, rate = status["global_step"], status["examples_per_second"]
     figures = {
         "step": None if step is None else f"{step:,}" + (f" of {status['last_step']:,}" if status["last_step"] else ""),
+        "loss": None if status["loss"] is None else number(status["loss"]),
         "examples": status["examples"] and f"{status['examples']:,}",
-        "time": charts.duration(seconds),
-        "now": status.get("activity"),
-        "restarts": str(status["restarts"]),
-        **{name: charts.number(value) for name, value in list(status["metrics"].items())[:OTHER_CHARTS]},
+        "examples a second": rate and number(rate),
+        "time": duration(seconds),
+        "restarts": f"{status['restarts']:,}",
+        "skipped records": status["skipped_records"] and f"{status['skipped_records']:,}",
+        "dropped batches": status["dropped_batches"] and f"{status['dropped_batches']:,}",
     }
-    return _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", text)) for name, text in figures.items() if text))
+    return [(name, str(text)) for name, text in figures.items() if text]
 
 
-def _charts(status: Status, points: Sequence[history.Point], started: float) -> _Markup:
-    groups: dict[str, dict[str, list[tuple[float, float]]]] = {"Loss": {}, "Accuracy": {}, "Throughput": {}}
-    for point in points:
-        for name, value in point["values"].items():
-            groups.setdefault(_group_of(name), {}).setdefault(name, []).append((point["time"] - started, value))
-    seconds = max(4, points[-1]["time"] - started if points else 0)
-    marks = [restart["time"] - started for restart in status["restart_log"]]
-    shown = [*list(groups.items())[: 3 + OTHER_CHARTS], *_table_series(points, started).items()]
-    return _tag("section", *(_Markup(charts.line_chart(title, series, seconds, marks)) for title, series in shown))
+def _time_spent(status: Status) -> list[tuple[str, str]]:
+    return [
+        (LABELS.get(name, name), f"{spent:,.1f} s") for name, spent in status["time_spent"].items() if spent >= 0.05
+    ]
 
 
-def _table_series(points: Sequence[history.Point], started: float) -> dict[str, dict[str, list[tuple[float, float]]]]:
-    groups: dict[str, dict[str, list[tuple[float, float]]]] = {}
-    for point in points:
-        for name, table in point.get("tables", {}).items():
-            for key, title in TABLE_CHARTS.items():
-                value = table[key] / (1 << 20) if key == "bytes" else table[key]
-                groups.setdefault(title, {}).setdefault(name, []).append((point["time"] - started, value))
-    return groups
+def _figures(name: str, pairs: Sequence[tuple[str, object]]) -> Markup | None:
+    return tag("dl", *(tag("div", tag("dt", key), tag("dd", text)) for key, text in pairs), id=name) if pairs else None
 
 
-def _group_of(name: str) -> str:
-    if name in (history.EXAMPLES, history.STEPS):
-        return "Throughput"
-    if "accuracy" in name or name.endswith(("_auc", "_acc")):
-        return "Accuracy"
-    return "Loss" if "loss" in name else name.removeprefix("train_").removeprefix("test_")
+def _details(status: Status) -> Markup | None:
+    known, ckp_dir, hours = status["provenance"], status["ckp_dir"], (status["container_seconds"] or 0) / 3600
+    board = ["yarn-bootstrap", "tensorboard", str(ckp_dir), *([f"--logdir={d}"] if (d := status.get("logdir")) else [])]
+    inputs = known.get("inputs")
+    details = {
+        "checkpoints": ckp_dir,
+        "newest checkpoint": status["checkpoint"],
+        "export": status["export_dir"],
+        "Keras model": status["keras_file"],
+        "inputs": inputs and f"{inputs['count']:,} files of {inputs['bytes']:,} bytes in all",
+        "snapshots": ", ".join(f"version {n} of {table}" for table, n in known.get("snapshots", {}).items()),
+        "started from": known.get("init_from"),
+        "container-hours": hours and number(hours),
+        "to repeat it": known.get("command"),
+        "for TensorBoard": ckp_dir and not status["tensorboard"] and shlex.join(board),
+    }
+    return _figures("details", [(name, text) for name, text in details.items() if text])
 
 
-def _row(kind: str, cells: Iterable[object]) -> _Markup:
-    return _tag("tr", *(_tag(kind, cell) for cell in cells))
+def _log(name: str, summary: str, lines: Iterable[str], limit: int) -> Markup:
+    text = tag("div", tag("pre", "\n".join(lines)[-limit:]), class_="log", tabindex="0", role="log", aria_live="off")
+    return tag("details", tag("summary", summary[:200]), text, id=name)
 
 
-def _tasks(status: Status, tails: Tails) -> _Markup:
-    rows = [_row("th", ["Task", "State", "Host", "Step", "Memory", "Log"])]
+def _tasks(status: Status, tails: Tails) -> Markup | None:
+    rows = [row("th", ["Task", "State", "Host", "Step", "Memory", "Log"])]
     for task in status["tasks"]:
-        lines = [line.text for line in tails.get((task["role"], task["index"]), ())]
-        text = "\n".join(lines)[-(LOG_CHARACTERS // len(status["tasks"])) :]
-        log = _tag("details", _tag("summary", lines[-1][:200] if lines else ""), _tag("pre", text), id=_id_of(task))
+        name, lines = f"{task['role']}-{task['index']}", tails.lines((task["role"], task["index"]))
+        last = next(filter(None, reversed(lines)), "")
+        log = _log(f"log-{name}", last, lines, LOG_CHARACTERS // len(status["tasks"])) if last else ""
         step = "" if task["step"] is None else f"{task['step']:,}"
         memory = f"{task['memory_mib']:,} MiB" if task.get("memory_mib") else ""
-        state = _tag("span", task["state"], class_=task["state"])
-        rows.append(
-            _row("td", [f"{task['role']} {task['index']}", state, task["host"], step, memory, log if lines else ""])
-        )
-    return _tag("table", *rows, id="tasks")
+        state = tag("span", task["state"], class_=task["state"])
+        rows.append(row("td", [name.replace("-", " "), state, task["host"], step, memory, log], id=name))
+    return tag("table", *rows, id="tasks") if status["tasks"] else None
 
 
-def _id_of(task: Mapping[str, object]) -> str:
-    return f"log-{task['role']}-{task['index']}"
+def _restart(count: int, restart: RestartStatus, tails: Tails | None) -> Markup:
+    role, index, *_ = restart["task"].split()
+    lines = tails.last_lines((role, int(index)), restart["time"]) if tails and role in ROLES else []
+    log = _log(f"restart-{count}", "Its last lines", lines, RESTART_CHARACTERS) if any(lines) else None
+    return tag("div", restart_text(restart), log)
 
 
-def _timeline(status: Status, started: float) -> _Markup:
-    rows = [_row("td", ["0:00", "the run", f"started at {time.strftime('%F %T %Z', time.localtime(started))}"])]
-    for restart in status["restart_log"]:
-        rows.append(_row("td", [charts.duration(restart["time"] - started), restart["task"], restart_text(restart)]))
-    if status["exit_code"] is not None:
-        rows.append(_row("td", [charts.duration(time.time() - started), "the run", status["state"]]))
-    return _tag("table", *rows, id="timeline")
+def _timeline(status: Status, started: float, seconds: float, tails: Tails) -> Markup:
+    total, restarts = status["restarts"], status["restart_log"]
+    events: list[tuple[float, str, object]] = [
+        (each["time"] - started, each["task"], _restart(n, each, tails if total - n < RESTARTS_WITH_LOGS else None))
+        for n, each in enumerate(restarts, total - len(restarts) + 1)
+    ]
+    events += [
+        (each["time"] - started, "the run", f"scaled to {_workers(each['workers'])}") for each in status["scale_log"]
+    ]
+    events.sort(key=lambda event: event[0])
+    events.insert(0, (0, "the run", f"started at {time.strftime('%F %T %Z', time.localtime(started))}"))
+    events += [(seconds, "the run", status["state"])] * (status["state"] not in LIVE_STATES)
+    return tag("table", *(row("td", [duration(at), who, what]) for at, who, what in events), id="timeline")

@@ -1,24 +1,34 @@
 """Serves a run's page on loopback. On YARN, Skein's proxy in the same container passes it on."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
+UPDATE_SECONDS = 1.5  # for which a request for an update is held
+WATCHED_SECONDS, LINGER_SECONDS = 10, 1.5  # a page that was asked for so recently is served so long after the end
 _OWN_NAMES = ("127.0.0.1", "localhost", "::1")
 
 
 class PageServer(ThreadingHTTPServer):
-    def __init__(self, page: Callable[[], str]) -> None:
+    """`page` is told whether it is asked for an update of a page that is open."""
+
+    def __init__(self, page: Callable[[bool], str]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.page = page
+        self.page, self.closing, self.asked_at = page, threading.Event(), -math.inf
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.1,), name="page", daemon=True).start()
 
     def close(self) -> None:
+        """Open tabs are given the page once more, with the run's ending."""
+        self.closing.set()
+        if time.monotonic() - self.asked_at < WATCHED_SECONDS:
+            time.sleep(LINGER_SECONDS)
         self.shutdown()
         self.server_close()
 
@@ -36,7 +46,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_error(HTTPStatus.FORBIDDEN)
         if self.path.partition("?")[0].strip("/"):
             return self.send_error(HTTPStatus.NOT_FOUND)
-        body = self.server.page().encode(errors="replace")
+        self.server.asked_at = time.monotonic()
+        if is_update := "update" in parse_qs(urlsplit(self.path).query):
+            self.server.closing.wait(UPDATE_SECONDS)
+        body = self.server.page(is_update).encode(errors="replace")
         try:
             self.send_response(HTTPStatus.OK)
             self.send_header("Content-Type", "text/html; charset=utf-8")
@@ -48,4 +61,4 @@ class _Handler(BaseHTTPRequestHandler):
             logging.debug("The reader of the page has left: %s", error)
 
     def log_message(self, *_: Any) -> None:
-        """A request every two seconds is no news."""
+        """A request every other second is no news."""

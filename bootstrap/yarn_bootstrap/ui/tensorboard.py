@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import math
 import os
 import sys
 import time
@@ -90,7 +91,7 @@ class Mirror:
                 if point["time"] > until:
                     event, until = Event(wall_time=point["time"], step=point["step"]), point["time"]
                     for tag, value in point["values"].items():
-                        event.summary.value.add(tag=tag, simple_value=value)
+                        event.summary.value.add(tag=tag, simple_value=math.nan if value is None else value)
                     writer.add_event(event)
             writer.flush()
         self._charted[name] = entry, until, writer

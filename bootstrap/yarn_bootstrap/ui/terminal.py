@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from yarn_bootstrap.progress import Progress, say
 from yarn_bootstrap.protocol.status import LABELS, LIVE_STATES, Status, events, restart_text
+from yarn_bootstrap.ui.formats import duration
+from yarn_bootstrap.ui.health import health
 
 LINKS = {"page": "page", "tensorboard": "TensorBoard"}
 
@@ -91,6 +93,9 @@ def _provenance(status: Status) -> dict[str, str | None]:
 
 def details(status: Status) -> str:
     lines = [summary(status)]
+    if status["state"] in LIVE_STATES:
+        left = "" if status["seconds_left"] is None else f" About {duration(status['seconds_left'])} left."
+        lines.append(f"  now: {health(status)[1]}{left}")
     for task in status["tasks"]:
         step = "" if task["step"] is None else f", step {task['step']:,}"
         where = f"{task['host']}:{task['port'] or '-'}, pid {task['pid'] or '-'}"

@@ -176,7 +176,7 @@ def test_a_train_step_that_cannot_be_cut_at_its_optimizer_is_refused(then, what)
 @pytest.mark.parametrize("overflows", [0, 1, 3])
 def test_a_gradient_is_unscaled_by_the_scale_that_it_was_made_with(monkeypatch, overflows):
     seen = {}
-    monkeypatch.setattr(update, "train_op", lambda _, made, __, apply: seen.update(made=made, op=apply(made)))
+    monkeypatch.setattr(update, "train_op", lambda _, made, __, apply, **___: seen.update(made=made, op=apply(made)))
     scaled = functools.partial(keras.optimizers.LossScaleOptimizer, initial_scale=64.0)
     with tf.Graph().as_default():
         bridge, prepare, batch = mirrored(lambda: compiled(optimizer=scaled(keras.optimizers.SGD(0.1))))

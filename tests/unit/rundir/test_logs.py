@@ -8,7 +8,6 @@ import pytest
 from yarn_bootstrap.agent import log_relay
 from yarn_bootstrap.protocol.status import blank
 from yarn_bootstrap.rundir import history, logs
-from yarn_bootstrap.ui import charts
 
 
 def texts(lines):
@@ -78,13 +77,3 @@ def test_a_long_history_is_bounded_and_keeps_rare_measures():
     assert history.POINTS / 2 <= len(values) <= history.POINTS and kept.points[-1]["step"] > 19_900
     assert [each["test_accuracy"] for each in values if "test_accuracy" in each] == [1, 2, 3]
     assert {each[history.EXAMPLES] for each in values} == {7}
-
-
-def test_an_axis_encloses_any_values():
-    rng = random.Random(0)
-    for _ in range(2000):
-        low = rng.choice([0, rng.uniform(-1, 1) * 10 ** rng.randrange(-30, 30)])
-        high = low + rng.choice([0, abs(low) * 1e-9, 10 ** rng.uniform(-30, 30)])
-        levels = charts.ticks(low, high)
-        slack = (levels[-1] - levels[0]) * 1e-6
-        assert 2 <= len(levels) <= 7 and levels[0] - slack <= low <= high <= levels[-1] + slack and slack > 0

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import skein
 
 from yarn_bootstrap.client import registry
-from yarn_bootstrap.client.connection import Connection
+from yarn_bootstrap.client.connection import Connection, Forgotten
 from yarn_bootstrap.client.yarn import master_exit
 from yarn_bootstrap.client.yarn.driver import Driver, shared
 from yarn_bootstrap.errors import STOPPED_EXIT_CODE, BootstrapError, ClusterError, UsageError
@@ -24,10 +24,6 @@ REPEAT_SECONDS = 10
 SLOW_SECONDS, PAUSE_PER_TRY = 3, 10
 OUT_OF_REACH = "its master does not answer this machine, so this is the run's record, which is some seconds old"
 T = TypeVar("T")
-
-
-class Forgotten(UsageError):
-    """YARN does not know the application, or no longer."""
 
 
 class YarnConnection(Connection):

@@ -1,7 +1,7 @@
 """Tells whether a submission would only repeat an earlier one. In doubt it would not: a stale model is worse."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.protocol.status import Status
 from yarn_bootstrap.rundir import init_from
 from yarn_bootstrap.storage.documents import digest
+from yarn_bootstrap.storage.files import stamps
 
 MAX_ENTRIES = 10_000  # under the paths in a job's own flags
 
@@ -37,18 +38,11 @@ def of(config: RunConfig, python: str, shipped: Mapping[str, str], inputs: Mappi
     """`shipped` has the URIs of the code, the environment and the extra files."""
     asked = digest([Path(config.entry_point).name, config.job_args, config.plain, config.chief, config.evaluator])
     try:
-        state = [_stamps([*inputs, *shipped.values()]), _earlier_model(config.job_args), _other_paths(config.job_args)]
+        state = [stamps([*inputs, *shipped.values()]), _earlier_model(config.job_args), _other_paths(config.job_args)]
     except (BootstrapError, OSError) as error:
         logging.warning("cannot tell whether an earlier run of this name had the same inputs: %s", error)
         return Fingerprint(asked, None, inputs)
     return Fingerprint(asked, digest([asked, python, shipped, config.variables, state]), inputs)
-
-
-def _stamps(uris: Iterable[str]) -> list[tuple[str, int, float]]:
-    """With their times, since a file that was written again may well have its old size."""
-    wanted = set(uris)
-    entries = (entry for folder in sorted(set(map(storage.parent, wanted))) for entry in storage.listdir(folder))
-    return [(entry.uri, entry.size, entry.mtime) for entry in entries if entry.uri in wanted]
 
 
 def _earlier_model(args: Sequence[str]) -> object:
@@ -57,7 +51,7 @@ def _earlier_model(args: Sequence[str]) -> object:
     if not uri or init_from.is_export_dir(uri):
         return None
     model = init_from.find(uri)
-    return _stamps([model, model + ".index"])
+    return stamps([model, model + ".index"])
 
 
 def _other_paths(args: Sequence[str]) -> list[tuple[str, int, float]]:

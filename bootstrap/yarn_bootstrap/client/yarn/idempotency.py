@@ -10,8 +10,8 @@ import skein
 
 from yarn_bootstrap import storage
 from yarn_bootstrap.client import registry
-from yarn_bootstrap.client.connection import Connection
-from yarn_bootstrap.client.yarn.connection import Forgotten, YarnConnection
+from yarn_bootstrap.client.connection import Connection, Forgotten
+from yarn_bootstrap.client.yarn.connection import YarnConnection
 from yarn_bootstrap.client.yarn.driver import Driver
 from yarn_bootstrap.client.yarn.fingerprint import Fingerprint
 from yarn_bootstrap.errors import ClusterError, UsageError

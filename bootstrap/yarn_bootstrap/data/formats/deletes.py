@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from yarn_bootstrap import storage
-from yarn_bootstrap.data import changes, extras, table_schemas
+from yarn_bootstrap import extras, storage
+from yarn_bootstrap.data import changes, table_schemas
 from yarn_bootstrap.data.blocks import Damage, ReadOptions
 from yarn_bootstrap.data.files import DataFile, Deletes, InTable, Snapshot
 from yarn_bootstrap.data.formats import calendars

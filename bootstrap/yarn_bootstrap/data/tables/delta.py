@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from yarn_bootstrap import scratch, storage
-from yarn_bootstrap.data import conditions, extras, table_schemas
+from yarn_bootstrap import extras, scratch, storage
+from yarn_bootstrap.data import conditions, table_schemas
 from yarn_bootstrap.data.files import Condition, DataFile, Deletes, InTable, Snapshot
 from yarn_bootstrap.data.formats import arrow_cells, deletes
 from yarn_bootstrap.data.tables.partitions import Selection

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from yarn_bootstrap.data import extras
+from yarn_bootstrap import extras
 from yarn_bootstrap.data.tables.thrift_transport import Transport
 from yarn_bootstrap.errors import ClusterError, DataError, UsageError
 from yarn_bootstrap.storage import hadoop_conf, hadoop_user

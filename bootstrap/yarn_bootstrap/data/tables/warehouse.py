@@ -3,8 +3,8 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
-from yarn_bootstrap import storage
-from yarn_bootstrap.data import changes, extras
+from yarn_bootstrap import extras, storage
+from yarn_bootstrap.data import changes
 from yarn_bootstrap.data.files import DataFile, InTable
 from yarn_bootstrap.data.tables import folders
 from yarn_bootstrap.data.tables.glob import Glob

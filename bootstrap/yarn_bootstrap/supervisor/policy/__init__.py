@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from yarn_bootstrap.protocol.config import RunConfig
 from yarn_bootstrap.protocol.messages import PS, Container, DesiredState, Heartbeat, Phase
+from yarn_bootstrap.protocol.status import StallStatus
 from yarn_bootstrap.supervisor.policy.allocator import Allocator
 from yarn_bootstrap.supervisor.policy.budget import Budget
 from yarn_bootstrap.supervisor.policy.failed_starts import FailedStarts
@@ -25,7 +26,7 @@ class Snapshot:
     heartbeats: Mapping[str, Heartbeat]
     containers: Sequence[Container]
     may_start: bool = True  # the checkpoint directory is ours
-    stop: bool = False
+    stop: bool | str = False  # or the reason
     workers: int | None = None
 
 
@@ -77,6 +78,10 @@ class Policy:
         lifecycle.end_after_grace(now)
         ps_serve = all(ps.phase in (Phase.RUNNING, Phase.DONE) for ps in members.of(PS))
         return Actions({member.container.id: self._desired(member, ps_serve, now) for member in members}, add)
+
+    @property
+    def stall(self) -> StallStatus | None:
+        return self._watchdog.stall if self.lifecycle.stage < Stage.STOPPING else None
 
     def _desired(self, member: Member, ps_serve: bool, now: float) -> DesiredState:
         members, lifecycle = self.members, self.lifecycle

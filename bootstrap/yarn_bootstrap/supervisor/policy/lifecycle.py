@@ -30,6 +30,7 @@ class Lifecycle:
     def __init__(self, config: RunConfig, members: Membership, totals: Totals) -> None:
         self.outcome: Outcome | None = None
         self.stop_since: float | None = None
+        self.stop_cause: str | None = None
         self._config, self._members, self._totals = config, members, totals
         self._ending: tuple[Outcome, float] | None = None
 
@@ -72,7 +73,8 @@ class Lifecycle:
     def fail_with_stacks(self, error: str, exit_code: int, now: float) -> None:
         self._ending = self._ending or (Outcome("failed", exit_code, error), now)
 
-    def hear_stop(self, is_asked: bool, now: float) -> None:
+    def hear_stop(self, is_asked: bool | str, now: float) -> None:
+        """`is_asked` may be the reason."""
         if self.stop_since is not None:
             return
         signalled = next(
@@ -81,7 +83,9 @@ class Lifecycle:
         if signalled:
             self._totals.note(f"{signalled} was sent a signal to stop, so the run stops")
         if signalled or is_asked:
-            self.stop_since = now
+            cause = f"{signalled} was sent a signal" if signalled else "it was asked to stop"
+            cause = is_asked if isinstance(is_asked, str) else cause
+            self.stop_since, self.stop_cause = now, f"{cause[0].upper()}{cause[1:]}."
 
     def check_end(self, now: float) -> None:
         members, config, workers = self._members, self._config, self._members.of(WORKER)

@@ -98,7 +98,8 @@ class Membership:
     def observe(
         self, heartbeats: Mapping[str, Heartbeat], containers: Sequence[Container], workers: int | None, now: float
     ) -> None:
-        if workers and self.scalable:
+        if workers and self.scalable and workers != self.wanted[WORKER]:
+            self._totals.scalings.append((now, workers))
             self.wanted[WORKER], self._fewest_workers = workers, min(workers, self._fewest_workers)
         self.granted, free = dict.fromkeys(ROLES, 0), {role: self._free_indexes(role) for role in ROLES}
         for container in (each for each in containers if each.id not in self.gone):

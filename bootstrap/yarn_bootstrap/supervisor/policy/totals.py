@@ -36,6 +36,7 @@ class Totals:
     gauges: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     restarts: list[Restart] = field(default_factory=list)
+    scalings: list[tuple[float, int]] = field(default_factory=list)  # when, and to how many workers
     first_moved_at: float | None = None
     last_moved_at: float = 0.0
     _table_shares: dict[Slot, dict[str, dict[str, int]]] = field(default_factory=dict)

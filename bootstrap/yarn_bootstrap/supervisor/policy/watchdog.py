@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from yarn_bootstrap.errors import ClusterError, JobError
 from yarn_bootstrap.protocol.config import Limits
 from yarn_bootstrap.protocol.messages import EVALUATOR, WORKER, Container, Phase
+from yarn_bootstrap.protocol.status import StallStatus
 from yarn_bootstrap.supervisor.policy import explain
 from yarn_bootstrap.supervisor.policy.failed_starts import FailedStarts
 from yarn_bootstrap.supervisor.policy.lifecycle import Lifecycle
@@ -25,6 +26,7 @@ class Watchdog:
     ):
         self._limits, self._members, self._totals = limits, members, totals
         self._lifecycle, self._recovery, self._failed_starts = lifecycle, recovery, failed_starts
+        self.stall: StallStatus | None = None
         self._granted_at: dict[str, float] = {}
         self._short_since: float | None = None
         self._evaluator_seen_at = 0.0
@@ -81,10 +83,13 @@ class Watchdog:
             {member.slot for member in members if member.phase == Phase.RUNNING} | members.done
         )
         watched = has_moved or any(heartbeat.in_session for heartbeat in running)
-        if not (running and watched) or recovering or any(heartbeat.busy for heartbeat in running):
+        if is_excused := not (running and watched) or recovering or any(heartbeat.busy for heartbeat in running):
             self._excused_at = now
         allowed = self._limits.stall_timeout if has_moved else self._limits.startup_timeout
-        if now - max(self._excused_at, self._totals.last_moved_at) > allowed:
+        seconds = now - max(self._excused_at, self._totals.last_moved_at)
+        flag = "--stall-timeout" if has_moved else "--startup-timeout"
+        self.stall = None if is_excused else {"seconds": round(seconds, 1), "limit": allowed, "flag": flag}
+        if seconds > allowed:
             self._lifecycle.fail_with_stacks(
                 explain.stall(has_moved, self._totals.step, allowed), JobError.exit_code, now
             )

@@ -3,11 +3,10 @@
 import secrets
 
 from yarn_bootstrap import storage
-from yarn_bootstrap.errors import DataError, JobError
+from yarn_bootstrap.errors import DIVERGED, DataError, JobError
 from yarn_bootstrap.ps.embedding.spec import Spec
 from yarn_bootstrap.rundir import checkpoints, table_files
 from yarn_bootstrap.rundir.table_files import SavedTables
-from yarn_bootstrap.training import finite_check
 from yarn_bootstrap.training.embedding.tables import Tables
 
 
@@ -32,9 +31,7 @@ def save(tables: Tables, folder: str, step: int, before: SavedTables, is_chained
             if "is_disk_full" in answer:
                 raise DiskFull(answer["is_disk_full"])
             if "is_not_finite" in answer:
-                raise JobError(
-                    f"values in the table {name} are not finite, so no checkpoint was saved. {finite_check.ADVICE}"
-                )
+                raise JobError(f"values in the table {name} are not finite, so no checkpoint was saved. {DIVERGED}")
         saved[name] = [answer["saved"] for answer in answers]
     return saved
 

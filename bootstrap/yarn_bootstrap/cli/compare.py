@@ -1,0 +1,34 @@
+"""Show runs side by side: the flags that differ, the metrics, the time and the container-hours."""
+
+import argparse
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.cli.output import emit
+from yarn_bootstrap.client import compare, stored, tracking
+from yarn_bootstrap.progress import say
+from yarn_bootstrap.protocol.commands import Comparing
+from yarn_bootstrap.ui import comparison, formats
+
+SETTINGS = Comparing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="an id, a name, a pattern like 'lr-*', a sweep or a checkpoint directory"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    given: Comparing = args.settings
+    tracking.require(given)
+    found = {status["id"]: stored.with_page(status) for status in compare.statuses(args.runs)}
+    rows = list(map(compare.row_of, found.values()))
+    rows = compare.best_first(rows, given.sort) if given.sort else rows
+    if given.html:
+        page = comparison.page(rows, [stored.points_of(found[row["id"]]) for row in rows])
+        uri = storage.qualify(given.html, on_cluster=False)
+        storage.write_bytes(uri, page.encode(errors="replace"), overwrite=True)
+        say(f"page: {uri}")
+    tracking.log(given, list(found.values()))
+    emit(args, {"runs": rows}, formats.table(comparison.cells(rows)))
+    return 0

@@ -1,0 +1,98 @@
+"""A trial, and its file in the sweep's folder."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from yarn_bootstrap import storage
+from yarn_bootstrap.client.sweep import pruning
+from yarn_bootstrap.client.sweep.space import Value
+from yarn_bootstrap.errors import DIVERGED, ClusterError
+from yarn_bootstrap.protocol import metrics
+from yarn_bootstrap.protocol.status import LIVE_STATES, Status, measures
+from yarn_bootstrap.storage import documents
+
+VERSION = 1
+FOLDER = "_trials"
+SHOWN = ("name", "id", "state", "params", "metrics", "global_step", "error", "ckp_dir")
+
+
+@dataclass
+class Trial:
+    number: int
+    name: str
+    work: str  # a hash of all that its sweep's trials share
+    params: dict[str, Value]
+    ckp_dir: str
+    state: str = "pending"  # then running; at last succeeded, pruned, diverged, failed or stopped
+    started: float = 0  # just before its last run was
+    id: str | None = None  # of that run
+    metrics: dict[str, float] = field(default_factory=dict)
+    global_step: int | None = None
+    fraction: float | None = None
+    error: str | None = None
+    exit_code: int | None = None
+    export_dir: str | None = None
+    inputs: str | None = None  # a hash of the files that it read
+    position: int = 0
+    earlier_examples: int = 0  # of its runs before the last
+    curves: dict[str, pruning.Curve] = field(default_factory=dict)
+    lags: bool = False
+    is_unfinished: bool = False  # it ended for no fault of its values, and the same command takes it up again
+
+    @property
+    def is_over(self) -> bool:
+        return self.state not in LIVE_STATES
+
+    @property
+    def may_win(self) -> bool:
+        return self.state in ("running", "succeeded") and not self.lags
+
+    def score(self, metric: str) -> float:
+        return self.metrics.get(metrics.find(metric, self.metrics) or "", math.nan)
+
+    def observe(self, status: Status, metric: str) -> None:
+        self.id, self.global_step, self.fraction = status["id"], status["global_step"], status["fraction"]
+        self.metrics, self.export_dir = measures(status), status["export_dir"]
+        self.inputs = (status["provenance"].get("inputs") or {}).get("hash")
+        by_steps = status["last_step"] or not status["examples"]
+        self.position = status["global_step"] or 0 if by_steps else self.earlier_examples + status["examples"]
+        for name in pruning.proxies(metric) if self.position else ():
+            if math.isfinite(value := self.score(name)):
+                self.curves = self.curves | {name: pruning.extended(self.curves.get(name, []), self.position, value)}
+
+    def conclude(self, status: Status, metric: str, was_interrupted: bool) -> None:
+        self.observe(status, metric)
+        self.error, self.exit_code, state = status["error"], status["exit_code"], status["state"]
+        is_measured = metrics.find(metric, self.metrics) is not None
+        if state == "succeeded" and is_measured and not math.isfinite(self.score(metric)):
+            state, self.error = "diverged", f"{metric} is {self.score(metric)}"
+        elif state == "failed" and re.search(f"{re.escape(DIVERGED)}|NanLossDuringTrainingError", self.error or ""):
+            state = "diverged"
+        elif state == "stopped" and self.lags:
+            state = "pruned"
+        self.is_unfinished = (state == "stopped" and was_interrupted) or self.exit_code == ClusterError.exit_code
+        self.state = state
+
+    def cause(self) -> str:
+        """Its error, without what differs between two runs that fail in the same way."""
+        text = re.sub(r"\b(worker|ps|evaluator) \d+( on \S+)?", "", self.error or "")
+        return re.sub(r"\w*\d[\w.+-]*", "0", text.partition("Traceback")[0])
+
+    def shown(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SHOWN}
+
+    def save(self, folder: str) -> None:
+        uri = storage.join(folder, FOLDER, f"{self.number:06}.json")
+        documents.write(uri, VERSION, documents.strict(dataclasses.asdict(self)))
+
+
+def load(folder: str) -> list[Trial]:
+    trials, known = [], [each.name for each in dataclasses.fields(Trial)]
+    for entry in documents.numbered(storage.join(folder, FOLDER)).values():
+        fields = documents.read(entry.uri, VERSION)
+        fields["metrics"] = {name: math.nan if value is None else value for name, value in fields["metrics"].items()}
+        trials.append(Trial(**{name: fields[name] for name in known if name in fields}))
+    return trials

@@ -1,0 +1,89 @@
+"""The last lines of each task, as a terminal would leave them, and those of each task that was replaced."""
+
+import collections
+import itertools
+import re
+import threading
+from dataclasses import dataclass, field
+
+from yarn_bootstrap.protocol.messages import RESTART_LINE, Slot
+
+TAIL_LINES, LAST_LINES = 100, 20
+ENDINGS = 20  # of one slot
+_ERASING = r"\x1b\[([0-2]?)K"
+_OTHER_CODES = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\x00-\x07\x0b-\x1f\x7f]"
+_TOKEN = re.compile(rf"{_ERASING}|(\x08+)|{_OTHER_CODES}|([^\x00-\x08\x0b-\x1f\x7f]+)")
+
+
+def overwrite(line: str, text: str) -> str:
+    """What is left of `line` once `text` has been printed from its first column."""
+    column = 0
+    for erased, back, plain in (token.groups() for token in _TOKEN.finditer(text)):
+        if plain:
+            line, column = line[:column].ljust(column) + plain + line[column + len(plain) :], column + len(plain)
+        elif back:
+            column = max(0, column - len(back))
+        elif erased is not None:
+            line = {"1": " " * (column + 1) + line[column + 1 :], "2": ""}.get(erased, line[:column])
+    return line.rstrip()
+
+
+@dataclass
+class _Tail:
+    lines: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=TAIL_LINES))
+    endings: collections.deque[tuple[float, list[str]]] = field(
+        default_factory=lambda: collections.deque(maxlen=ENDINGS)
+    )
+    containers: set[str] = field(default_factory=set)
+    is_open: bool = False  # its last line ended in a carriage return
+
+    def write(self, text: str) -> None:
+        self.lines.append(overwrite(self.lines.pop() if self.is_open else "", text))
+        self.is_open = text.endswith("\r")
+
+    def last_lines(self) -> list[str]:
+        own = itertools.takewhile(lambda line: line != RESTART_LINE, reversed(self.lines))
+        return list(itertools.islice(own, LAST_LINES))[::-1]
+
+    def end(self, time: float) -> None:
+        self.endings.append((time, self.last_lines()))
+        self.lines.append(RESTART_LINE)
+        self.is_open = False
+
+
+class Tails:
+    """Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tails: dict[Slot, _Tail] = collections.defaultdict(_Tail)
+
+    def add(self, slot: Slot, container: str, time: float, text: str) -> None:
+        """A task has been replaced when its agent says so, or when a new container speaks for its slot."""
+        with self._lock:
+            tail = self._tails[slot]
+            is_new, before = container not in tail.containers, text.removesuffix(RESTART_LINE)
+            tail.containers.add(container)
+            if is_new and tail.lines:
+                tail.end(time)
+            if before or not text:
+                tail.write(before)
+            if before != text and not is_new:
+                tail.end(time)
+
+    def forget_containers(self) -> None:
+        """A new application master gives out the same names again."""
+        with self._lock:
+            for tail in self._tails.values():
+                tail.containers.clear()
+
+    def lines(self, slot: Slot) -> list[str]:
+        with self._lock:
+            return list(self._tails[slot].lines)
+
+    def last_lines(self, slot: Slot, lost_at: float) -> list[str]:
+        """Of the task that was lost then. There are none if that is too many restarts ago."""
+        with self._lock:
+            tail = self._tails[slot]
+            later = [lines for time, lines in tail.endings if time >= lost_at]
+            return [] if len(later) == ENDINGS else later[0] if later else tail.last_lines()

@@ -1,0 +1,25 @@
+"""Numbers and tables as people read them."""
+
+import math
+from collections.abc import Sequence
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def number(value: float) -> str:
+    return "NaN" if math.isnan(value) else f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.4g}"
+
+
+def flag_value(value: object) -> str:
+    """As it is typed on a command line."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """A cell that is not printable is shown with escapes."""
+    cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,139 @@
+"""A sweep's parameters, its choices and its stopping rule."""
+
+import math
+import random
+import sys
+
+import pytest
+
+from yarn_bootstrap import api
+from yarn_bootstrap.client.sweep import pruning, sampler, space
+from yarn_bootstrap.client.sweep.space import Range
+from yarn_bootstrap.client.sweep.trial import Trial, load
+from yarn_bootstrap.errors import DIVERGED, UsageError
+from yarn_bootstrap.protocol.commands import Sweeping
+from yarn_bootstrap.protocol.status import blank
+
+
+@pytest.mark.parametrize(
+    ("text", "read", "values"),
+    [
+        ("x=32, 100,32", [32, 100, 32], [32, 100]),
+        ('x="64,32",128', ["64,32", "128"], ["64,32", "128"]),
+        ("--x=0.1,007,true,hdfs://a:1/b", None, [0.1, "007", True, "hdfs://a:1/b"]),
+        ("x=0:1", [0.0, 1.0], Range(0, 1, False, False)),
+        ("x=LOG: 1 :1E2", [1, 100], Range(1, 100, True, True)),
+        ("x=-2:2", None, Range(-2, 2, False, True)),
+    ],
+)
+def test_a_parameter_has_the_type_of_its_flag(text, read, values):
+    assert space.typed(space.parse([text]), {"x": read} if read else {}) == {"x": values}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"param": "x"}, "is not like"),
+        ({"param": "x=log:1"}, "is not like"),
+        ({"param": "x=2:1"}, "LOW must be below HIGH"),
+        ({"param": "x=0:1e999"}, "both finite"),
+        ({"param": "x=log:0:1"}, "starts above 0"),
+        ({"param": "x=1,,2"}, "empty value"),
+        ({"param": ["x=1", "x=2"]}, "given twice"),
+        ({"param": "ckp_dir=a,b"}, "cannot be a --param"),
+        ({"param": "a-b=1,2", "args": ["--a_b", "3"]}, "also given after"),
+        ({"param": None}, "needs a --param"),
+        ({"metric": None}, "needs --metric"),
+        ({"metric": "min:auc", "direction": "max"}, "disagree"),
+        ({"queue": "ml"}, "--queue needs --yarn"),
+        ({"mlflow": "localhost:5000"}, "like http://HOST:5000"),
+    ],
+)
+def test_refusals(flags, message):
+    with pytest.raises(UsageError, match=message):
+        api.sweep("ymnist", **{"param": "x=1,2", "metric": "auc"} | flags)
+
+
+@pytest.mark.parametrize(("module", "flags"), [("optuna", {}), ("mlflow", {"mlflow": "http://127.0.0.1:1"})])
+def test_a_missing_extra_gives_its_pip_line(monkeypatch, module, flags):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UsageError, match=rf'package {module}(.|\n)*pip install "\.\[(sweep|mlflow)\]"'):
+        api.sweep("ymnist", param="x=1:2", metric="auc", **flags)
+
+
+def test_lists_from_python_keep_their_commas():
+    given = Sweeping.from_mapping({"job": "ymnist", "param": {"a": ["1,2", 'x"y'], "b": "1:2"}}, "sweep")
+    assert space.parse(given.param) == {"a": ["1,2", 'x"y'], "b": Range(1, 2, False, True)}
+
+
+def played(ranges, count, score=lambda params: 0.0):
+    trials = []
+    for number in range(count):
+        params = sampler.choose(ranges, trials, count, 0, lambda trial: score(trial.params))
+        trials.append(Trial(number, "", "", params, "", "diverged" if math.isnan(score(params)) else "succeeded"))
+    return [trial.params for trial in trials]
+
+
+def test_a_grid_has_each_point_once():
+    grid = {"a": [1, 2], "b": ["x", "y", "z"]}
+    assert played(grid, 6) == [{"a": a, "b": b} for a in grid["a"] for b in grid["b"]]
+    assert len({str(point) for point in played(grid, 5)}) == 5
+    assert len(played({str(name): list(range(100)) for name in range(20)}, 3)) == 3
+
+
+def test_optuna_closes_in_on_the_best_and_avoids_what_diverges():
+    ranges = {"rate": Range(1e-6, 1e3, True, False), "size": [1, 2], "decay": Range(0.9990, 0.9999, False, False)}
+    points = played(ranges, 40, lambda p: math.nan if p["rate"] > 1 else -abs(math.log10(p["rate"]) + 2))
+    assert sum(1e-3 < each["rate"] < 1e-1 for each in points[20:]) > 2 * 20 * 2 / 9  # twice what chance gives
+    assert len({each["decay"] for each in points}) > 30 and all(len(str(each["rate"])) < 10 for each in points)
+
+
+def curve(generator, level, until=100):
+    points = []
+    for position in range(1, until + 1):
+        points = pruning.extended(points, position, level * (1 - 0.9**position) + generator.gauss(0, 0.01))
+    return points
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_only_a_trial_that_clearly_lags_is_stopped(seed):
+    generator = random.Random(seed)
+    rivals = [curve(generator, 0.9) for _ in range(3)]
+    assert pruning.lags(curve(generator, 0.8, 30), rivals, 100, 1)
+    assert not pruning.lags(curve(generator, 0.8, 30), rivals, 100, -1)
+    assert not any(pruning.lags(curve(generator, 0.91, until), rivals, 100, 1) for until in range(30, 100, 5))
+    assert not any(pruning.lags(curve(generator, 0.1, until), rivals, 100, 1) for until in (9, 90))
+    assert not pruning.lags(curve(generator, 0.1, 30), [rivals[0], rivals[1][:20]], 100, 1)
+
+
+def test_a_curve_is_bounded_and_forgets_what_was_rolled_back():
+    points = curve(random.Random(0), 1, 5000)
+    assert len(points) <= pruning.POINTS and points[-1][0] == 5000
+    assert pruning.extended([[1, 5], [3, 6]], 2, 7) == [[1, 5], [2, 7]]
+
+
+@pytest.mark.parametrize(
+    ("ending", "state", "is_unfinished"),
+    [
+        ({"state": "succeeded", "metrics": {"auc": 0.5}}, "succeeded", False),
+        ({"state": "succeeded", "metrics": {"auc": math.nan}}, "diverged", False),
+        ({"state": "failed", "exit_code": 1, "error": f"the loss is nan. {DIVERGED}"}, "diverged", False),
+        ({"state": "failed", "exit_code": 75, "error": "no containers"}, "failed", True),
+        ({"state": "stopped", "exit_code": 3}, "stopped", True),
+    ],
+)
+def test_how_a_trial_ends_is_kept(tmp_path, ending, state, is_unfinished):
+    trial = Trial(1, "lr-1", "", {"x": 1}, "")
+    trial.conclude(blank("run", **ending), "auc", was_interrupted=True)
+    trial.save(str(tmp_path))
+    assert (trial.state, trial.is_unfinished) == (state, is_unfinished) and repr(load(str(tmp_path))) == repr([trial])
+
+
+def test_failures_are_alike_whatever_their_task_and_numbers():
+    errors = [
+        "worker 0 on a failed: OSError: no /runs/lr-1/x at 0.1\nTraceback: a",
+        "worker 1 on b.example failed: OSError: no /runs/lr-2/x at 1e-05\nTraceback: b",
+        "worker 0 on a failed: KeyError: x",
+    ]
+    first, second, third = (Trial(1, "", "", {}, "", error=error).cause() for error in errors)
+    assert first == second != third
