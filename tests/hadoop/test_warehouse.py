@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.orc
 import pyarrow.parquet
 import pytest
+from pyiceberg.catalog.memory import InMemoryCatalog
 
 from support import metastore, warehouse
 from support.counting import COUNTING, saved
@@ -42,7 +43,7 @@ def test_sparks_tables_are_read_from_hdfs(hdfs_dir, tmp_path):
         warehouse.assert_like_spark(hdfs_dir, warehouse.spark_cases()[name])
 
 
-def make_tables(port, root):
+def make_tables(port, root, acid="insert_only"):
     """Partitions in folders of their own and in three formats, and what is to be refused."""
     warehouse.unpack(root)
     for name in ("text", "parquet", "orc", "unlisted/day=2026-03-09"):
@@ -59,29 +60,14 @@ def make_tables(port, root):
     metastore.create(
         port, "lake", {"col": "array<string>"}, root / "delta", TEXT, **{"spark.sql.sources.provider": "DELTA"}
     )
-    newest = max((root / "iceberg/metadata").glob("v*.json"), key=lambda path: (len(path.name), path.name))
-    metastore.create(
-        port,
-        "berg",
-        columns,
-        root / "iceberg",
-        TEXT,
-        table_type="EXTERNAL_TABLE",
-        metadata_location=str(newest),
-        storage_handler="org.apache.iceberg.mr.hive.HiveIcebergStorageHandler",
-    )
+    (catalog := InMemoryCatalog("tests", warehouse=f"file://{root}/berg")).create_namespace("default")
+    (berg := catalog.create_table("default.berg", (one := pa.table({"id": [1]})).schema)).append(one)
+    named = {"storage_handler": "org.apache.iceberg.mr.hive.HiveIcebergStorageHandler"}
+    metastore.create(port, "berg", columns, berg.location(), TEXT, metadata_location=berg.metadata_location, **named)
+    berg.append(one)  # which the metastore has not committed
     metastore.create(port, "shown", columns, root / "text", TEXT, table_type="VIRTUAL_VIEW")
-    metastore.create(
-        port,
-        "acid",
-        columns,
-        root / "orc",
-        ORC,
-        table_type="MANAGED_TABLE",
-        EXTERNAL="FALSE",
-        transactional="true",
-        transactional_properties="insert_only",
-    )
+    managed = {"table_type": "MANAGED_TABLE", "EXTERNAL": "FALSE", "transactional": "true"}
+    metastore.create(port, "acid", columns, root / "orc", ORC, transactional_properties=acid, **managed)
 
 
 SALES = [
@@ -99,11 +85,11 @@ def test_a_metastore_says_what_a_table_is(tmp_path, monkeypatch, version):
     monkeypatch.setenv("HADOOP_CONF_DIR", str(tmp_path))
     monkeypatch.setenv("HIVE_CONF_DIR", str(tmp_path / "hive/client"))
     with metastore.running(tmp_path / "hive", version) as port:
-        make_tables(port, tmp_path / "tables")
+        make_tables(port, tmp_path / "tables", "default" if version < "3" else "insert_only")
         assert rows_in(files_of("hive://Default.Sales")) == SALES
         assert rows_in(files_of("hive://default.sales", "day>=2026-3-1 and id>1")) == [SALES[1], SALES[3]]
-        for name, case in (("lake", "delta"), ("berg", "iceberg")):
-            warehouse.assert_like_spark("hive:/", warehouse.spark_cases()[case] | {"path": f"default.{name}"})
+        warehouse.assert_like_spark("hive:/", warehouse.spark_cases()["delta"] | {"path": "default.lake"})
+        assert rows_in(files_of("hive://default.berg")) == [{"id": 1}]
         for name, said in (
             ("shown", "is a view"),
             ("acid", "is a Hive ACID table"),

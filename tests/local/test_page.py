@@ -97,7 +97,7 @@ def test_a_tab_shows_any_other_ending(user, ending):
             shows(tab, "#health", "Failed at step")
             assert "ValueError: broken" in tab.locator("#failure").inner_text()
         else:
-            until("a saved history", lambda: list(user.folder.rglob("history.json")))
+            until("a saved loss", lambda: any("loss" in each.read_text() for each in user.folder.rglob("history.json")))
             run.process.kill()
             said = shows(tab, "#health", "No answer from the run since")
             saved = user("status", run.name).json["page"]

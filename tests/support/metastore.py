@@ -23,7 +23,8 @@ ORC = ("org.apache.hadoop.hive.ql.io.orc.OrcSerde", "org.apache.hadoop.hive.ql.i
 _WRITING = """
 struct Column { 1: string name, 2: string type }
 struct SerDe { 2: string serializationLib, 3: map<string, string> parameters }
-struct Storage { 1: list<Column> cols, 2: string location, 3: string inputFormat, 7: SerDe serdeInfo }
+struct Storage { 1: list<Column> cols, 2: string location, 3: string inputFormat, 4: string outputFormat,
+    7: SerDe serdeInfo, 8: list<string> bucketCols }
 struct Table { 1: string tableName, 2: string dbName, 3: string owner, 7: Storage sd, 8: list<Column> partitionKeys,
     9: map<string, string> parameters, 12: string tableType }
 struct Partition { 1: list<string> values, 2: string dbName, 3: string tableName, 6: Storage sd,
@@ -99,7 +100,8 @@ def running(folder, version, **more):
 
 def _storage(columns, location, kind, serde):
     fields = [API.Column(*pair) for pair in columns.items()]
-    return API.Storage(fields, str(location), kind[1], API.SerDe(kind[0], dict(serde)))
+    output, buckets = kind[1].replace("Input", "Output"), [fields[0].name] * (kind == ORC)  # Hive 2's ACID needs both
+    return API.Storage(fields, str(location), kind[1], output, API.SerDe(kind[0], dict(serde)), buckets)
 
 
 def create(

@@ -30,6 +30,7 @@ settings = {
 for uri in metastore:
     settings |= {"spark.sql.catalogImplementation": "hive", "spark.hadoop.hive.metastore.uris": uri}
     settings |= {"spark.sql.catalog.named": "org.apache.iceberg.spark.SparkCatalog", "spark.sql.catalog.named.uri": uri}
+    settings["spark.hadoop.iceberg.engine.hive.lock-enabled"] = "false"  # this metastore has no tables for locks
 spark = SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
 sql, java, found = spark.sql, spark._jvm, {}
 TIMES = {"timestampFormat": "yyyy-MM-dd HH:mm:ss.SSSSSS'000'", "ignoreNullFields": "false"}
@@ -142,6 +143,7 @@ def files():
 
 def hive():
     spark.conf.set("hive.exec.dynamic.partition.mode", "nonstrict")
+    spark.conf.set("spark.sql.hive.convertMetastoreOrc", "false")
     delimited = "ROW FORMAT DELIMITED FIELDS TERMINATED BY"
     kinds = {
         "text": "STORED AS TEXTFILE",
