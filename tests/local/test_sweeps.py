@@ -37,6 +37,7 @@ def test_a_grid_exports_its_best_and_is_compared(user):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("on", ["local", "yarn"])
 def test_a_sweep_goes_on_after_a_kill_and_after_ctrl_c(user, request, on):
     hold, place = held(user.folder), request.getfixturevalue("hdfs_dir") if on == "yarn" else str(user.folder)

@@ -77,8 +77,9 @@ def _run(plan: Plan) -> dict[str, Any]:
             best.is_unfinished = True  # an earlier command asked for no export. This run takes no step, and makes one
             best.state, best.export_dir = "stopped", None
             scheduler.run(interrupts, only=best)
-            if best.state != "succeeded":
-                scheduler.failure = JobError(f"{best.name} is the best trial, but cannot be exported: {best.error}")
+            if best.state != "succeeded" and not interrupts.count:
+                cause = best.error or f"it was {best.state}"
+                scheduler.failure = JobError(f"{best.name} is the best trial, but cannot be exported: {cause}")
     failure, exported = scheduler.failure, None
     if not (best or failure or interrupts.count):
         cause = next((f" {each.name} {each.state}: {each.error}" for each in trials if each.error), "")
