@@ -15,11 +15,12 @@ from rig import new_user, verdict
 from support.runs import COMMAND
 
 SPACE = ["--param=learning_rate=log:1e-4:1", "--param=batch_size=32,100,256", "--metric=test_accuracy", "--trials=20"]
+SPACE += ["--workers=1", "--ps=0", "--parallel=2"]
 
 
 def sweep(user: Any, name: str, flags: list[str], job: list[str]) -> tuple[float, int]:
     """The best accuracy, and the steps of all trials."""
-    command = [*COMMAND, "sweep", "ymnist", "--json", f"--name={name}", "--workers=1", "--parallel=2", *SPACE, *flags]
+    command = [*COMMAND, "sweep", "ymnist", "--json", f"--name={name}", *SPACE, *flags]
     result = user.start(*command, "--", *job).result(7200).succeeded()
     best, trials = result["best"]["metrics"]["test_accuracy"], result["trials"]
     steps, pruned = sum(each["global_step"] or 0 for each in trials), sum(each["state"] == "pruned" for each in trials)
@@ -30,7 +31,7 @@ def sweep(user: Any, name: str, flags: list[str], job: list[str]) -> tuple[float
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--fashion", default="/usr/share/datasets/fashion-mnist", help="a folder of its IDX files")
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     arguments, gaps, shares = parser.parse_args(), [], []
     with new_user() as user:

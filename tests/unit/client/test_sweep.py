@@ -101,9 +101,15 @@ def test_only_a_trial_that_clearly_lags_is_stopped(seed):
     rivals = [curve(generator, 0.9) for _ in range(3)]
     assert pruning.lags(curve(generator, 0.8, 30), rivals, 100, 1)
     assert not pruning.lags(curve(generator, 0.8, 30), rivals, 100, -1)
-    assert not any(pruning.lags(curve(generator, 0.91, until), rivals, 100, 1) for until in range(30, 100, 5))
+    assert not any(pruning.lags(curve(generator, 0.915, until), rivals, 100, 1) for until in range(30, 100, 5))
     assert not any(pruning.lags(curve(generator, 0.1, until), rivals, 100, 1) for until in (9, 90))
-    assert not pruning.lags(curve(generator, 0.1, 30), [rivals[0], rivals[1][:20]], 100, 1)
+    assert not pruning.lags(curve(generator, 0.1, 30), [rivals[1][:20]], 100, 1)
+
+
+def test_a_steep_curve_that_is_seen_late_does_not_lag():
+    rival = [[position, position / 100] for position in range(10, 101, 10)]
+    assert not pruning.lags([[position + 9, value] for position, value in rival[:4]], [rival], 100, 1)
+    assert pruning.lags([[position + 15, value] for position, value in rival[:4]], [rival], 100, 1)
 
 
 def test_a_curve_is_bounded_and_forgets_what_was_rolled_back():

@@ -1,4 +1,4 @@
-"""The median stopping rule: which trials clearly lag. Pure logic.
+"""Early stopping: which trials clearly lag behind the best. Pure logic.
 
 A curve has a metric's values by position. That is the step, or for a run by epochs the examples, so that trials are
 compared after the same share of their budget whatever their batch size.
@@ -13,9 +13,8 @@ from yarn_bootstrap.protocol import metrics
 
 POINTS = 200  # of a curve
 WARM_UP, TOO_LATE = 0.1, 0.8  # of a whole trial
-WINDOW = 0.6  # a trial is judged by its values from this share of its position on
-FEWEST_RIVALS = 2
-NOISE_MARGIN, RELATIVE_MARGIN = 1.0, 0.005  # standard errors, and a share of the median
+WINDOW = 0.5  # a trial is judged by its values from this share of its position on
+NOISE_MARGIN, RELATIVE_MARGIN = 1.5, 0.005  # standard errors, and a share of the best value
 
 Curve = list[list[float]]
 Curves = Mapping[str, Curve]
@@ -47,12 +46,18 @@ def lags(own: Curve, rivals: Sequence[Curve], length: float, sign: int) -> bool:
     recent = [point for point in own if point[0] >= WINDOW * position]
     slack = 0.02 * length  # since two trials are not seen at the very same positions
     peers = [each for each in rivals if each and each[0][0] - slack <= position <= each[-1][0] + slack]
-    if len(peers) < FEWEST_RIVALS:
+    if not peers:
         return False
-    median = statistics.median(statistics.fmean(_at(each, place) for place, _ in recent) for each in peers)
-    gap = sign * (median - statistics.fmean(value for _, value in recent))
+    best = max(_level(each, [place for place, _ in recent], sign) for each in peers)
+    gap = best - sign * statistics.fmean(value for _, value in recent)
     noise = statistics.median(map(_noise, peers)) / len(recent) ** 0.5
-    return gap > max(NOISE_MARGIN * noise, RELATIVE_MARGIN * abs(median))
+    return gap > max(NOISE_MARGIN * noise, RELATIVE_MARGIN * abs(best))
+
+
+def _level(curve: Curve, positions: Sequence[float], sign: int) -> float:
+    """Its signed mean there, or one measure earlier if that is worse: a value is seen a little after it was taken."""
+    interval = statistics.median([b[0] - a[0] for a, b in itertools.pairwise(curve)] or [0])
+    return min(sign * statistics.fmean(_at(curve, place - shift) for place in positions) for shift in (0, interval))
 
 
 def _at(curve: Curve, position: float) -> float:
