@@ -77,6 +77,7 @@ def test_a_python_for_a_newer_glibc_is_named_with_the_loaders_words(user, hadoop
     assert f"built for a newer glibc than localhost has: {said} (the node has glibc 2." in error
 
 
+@pytest.mark.slow
 def test_what_is_sure_to_fail_is_refused_before_anything_is_submitted(user, hadoop, hdfs_dir):
     (user.folder / "broken.py").write_text("def f(:\n")
     storage.write_bytes(f"{hdfs_dir}/empty/_SUCCESS", b"")

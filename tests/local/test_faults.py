@@ -28,6 +28,7 @@ def pids(run):
     return {(task["role"], task["index"]): task["pid"] for task in run.status()["tasks"]}
 
 
+@pytest.mark.slow
 def test_lost_workers_come_back_while_the_others_go_on(user, job):
     run = user.launch("run", COUNTING, "--workers=3", "--heartbeat-timeout=6", "--", *job)
     run.training()

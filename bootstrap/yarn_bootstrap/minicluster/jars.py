@@ -51,7 +51,7 @@ def fetch(
     name: str,
     title: str,
     artifacts: Sequence[str],
-    finish: Callable[[Path], None] = lambda _: None,
+    finish: Callable[[Path], None] | None = None,
     without: Sequence[str] = (),
 ) -> Path:
     """The cache's folder of these GROUP:NAME:VERSION[:CLASSIFIER] and all that they need, but the groups `without`."""
@@ -73,7 +73,8 @@ def fetch(
             raise ClusterError(f"Maven could not fetch {title}:\n{(maven.stdout + maven.stderr)[:1500]}")
         for rival_logger in jars.glob("logback*"):
             rival_logger.unlink()
-        finish(jars)
+        if finish:
+            finish(jars)
         try:
             jars.rename(folder)
         except OSError:

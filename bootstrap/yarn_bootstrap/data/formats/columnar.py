@@ -9,13 +9,24 @@ import pyarrow as pa
 import pyarrow.orc
 import pyarrow.parquet
 
-from yarn_bootstrap.data.blocks import MAX_RECORD_BYTES, Block, Damage, Place, ReadOptions, Unreadable, Wanted
+from yarn_bootstrap.data.blocks import (
+    BLOCK_ROWS,
+    MAX_RECORD_BYTES,
+    Block,
+    Damage,
+    Place,
+    ReadOptions,
+    Unreadable,
+    Wanted,
+)
 from yarn_bootstrap.data.files import Split, splits_at
 from yarn_bootstrap.data.formats import calendars, nested
 from yarn_bootstrap.data.formats.arrow_cells import rows_at_once
 from yarn_bootstrap.data.formats.compression import CUT_OFF
 from yarn_bootstrap.data.formats.source import Source
 from yarn_bootstrap.data.formats.view import View
+
+NARROW_BLOCKS = 8  # that are decoded at once if rows are small, since a view costs the same for each batch
 
 
 @contextlib.contextmanager
@@ -82,6 +93,7 @@ def _row_groups(source: Source, file: Any, split: Split, view: View) -> Iterator
             if size > MAX_RECORD_BYTES * group.num_rows:
                 raise Unreadable(f"Rows take {size // group.num_rows:,} bytes, and the limit is {MAX_RECORD_BYTES:,}.")
             rows = rows_at_once(group.num_rows, 4 * size, group.num_columns)  # dictionaries make it look small
+            rows *= NARROW_BLOCKS if rows == BLOCK_ROWS else 1
             with _decoding(source, "The Parquet row group"):
                 for batch in file.iter_batches(rows, [index], view.columns, use_threads=False):
                     batch.validate(full=True)
