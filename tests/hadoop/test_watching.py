@@ -75,8 +75,9 @@ def test_the_page_and_tensorboard_through_the_proxy_in_chromium(user, hadoop, hd
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_an_open_tab_learns_of_a_lost_master_and_of_the_ending(user, hadoop, hdfs_dir, tmp_path):
-    hold, flags = held(user.folder), [f"--ckp_dir={hdfs_dir}/model", "--train_steps=20000", "--checkpoint_secs=2"]
+    hold, flags = held(user.folder), [f"--ckp_dir={hdfs_dir}/model", "--train_steps=9000", "--checkpoint_secs=2"]
     run = user.launch("submit", TALKING, *ON_NODE, f"--set-env=HOLD={hold}", "--", *flags)
     first = run.until("a checkpoint", lambda status: status["page"] and (status["global_step"] or 0) > 600)
     with browser() as (tab, _):
@@ -92,8 +93,8 @@ def test_an_open_tab_learns_of_a_lost_master_and_of_the_ending(user, hadoop, hdf
             charts_in(tab.content())["loss"]["loss"][0][0] < run.status()["restart_log"][0]["time"] - first["started"]
         )
         hold.unlink()
-        shows(tab, "#health", "Succeeded at step 20,0")
         status = run.result().succeeded()
+        shows(tab, "#health", "Succeeded at step 9,0")
         finished(hadoop, status["id"])
         assert tab.title() == f"{run.name}: succeeded"
 

@@ -80,6 +80,7 @@ class Cells:
     guessed: bool = False  # the type was inferred from text
     nulls: np.ndarray | None = None  # True for each value that only stands in for a null within a list
     in_structs: bool = False  # it is a field of a list of structs, or the keys or values of a map
+    were_whole: bool = False  # floats that are stored as integers too wide for NumPy
 
     @classmethod
     def scalars(cls, values: np.ndarray) -> "Cells":

@@ -60,7 +60,7 @@ def inexact(integers: np.ndarray, floats: np.ndarray) -> np.ndarray:
 
 def _converted(name: str, feature: Feature, cells: Cells, bad: dict[int, str], exact: bool) -> np.ndarray:
     values = cells.values
-    if values.dtype == feature.dtype:
+    if values.dtype == feature.dtype and not (exact and cells.were_whole):
         return values
     if BYTES in (values.dtype, feature.dtype):
         result, changed = (
@@ -73,6 +73,8 @@ def _converted(name: str, feature: Feature, cells: Cells, bad: dict[int, str], e
         changed = np.isinf(result) & ~np.isinf(values) if feature.dtype.kind == "f" else result != values
         if exact and feature.dtype.kind == "f" and values.dtype.kind in "iu":
             changed = inexact(values, result)
+        elif exact and cells.were_whole:
+            changed = (result != values) | (np.abs(values) >= 2**53)
     changed &= True if cells.nulls is None else ~cells.nulls
     for row, value in cells.rows_of(changed) if changed.any() else ():
         bad.setdefault(row, f"Feature {name!r} holds {value!r:.40}, which does not fit its type {feature.type_name}.")

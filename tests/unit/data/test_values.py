@@ -91,7 +91,7 @@ def agrees(found, value):
 
 
 @pytest.mark.parametrize(
-    "first", [*range(0, 200, 50), *(pytest.param(n, marks=pytest.mark.slow) for n in range(200, 5000, 50))]
+    "first", [*range(0, 250, 50), *(pytest.param(n, marks=pytest.mark.slow) for n in range(250, 5000, 50))]
 )
 def test_tables_of_random_types_that_drift_from_file_to_file(tmp_path, first):
     outcomes = [read_a_random_table(tmp_path / str(seed), random.Random(seed)) for seed in range(first, first + 50)]

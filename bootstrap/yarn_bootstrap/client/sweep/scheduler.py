@@ -100,16 +100,13 @@ class Scheduler:
             return error
         return None
 
+    def _proxy(self) -> str | None:
+        return pruning.choose_proxy(self._plan.metric, [each.curves for each in self.succeeded()])
+
     def _lags(self, trial: Trial) -> bool:
         plan, finished = self._plan, self.succeeded()
-        proxy = pruning.choose_proxy(plan.metric, [each.curves for each in finished])
-        if plan.given.early_stopping is False or not finished:
+        if plan.given.early_stopping is False or not (finished and (proxy := self._proxy())):
             return False
-        if proxy is None:
-            self._display.say_once(f"no trial is stopped early: the job measures no {plan.metric} or loss on its way")
-            return False
-        if proxy != plan.metric:
-            self._display.say_once(f"trials that lag are told by {proxy}, since {plan.metric} comes only at the end")
         length = trial.position / trial.fraction if trial.fraction else statistics.median(t.position for t in finished)
         rivals = [each.curves.get(proxy, []) for each in self.trials if each is not trial and each.may_win]
         is_loss = metrics.quantity_of(proxy) != metrics.quantity_of(plan.metric)
@@ -117,5 +114,12 @@ class Scheduler:
 
     def _show(self) -> None:
         self._display.show(list(map(vars, self.trials)))
+        metric, may_stop = self._plan.metric, self._plan.given.early_stopping is not False and self._live
+        if may_stop and self.succeeded() and (proxy := self._proxy()) != metric:
+            self._display.say_once(
+                f"trials that lag are told by {proxy}, since {metric} comes only at the end"
+                if proxy
+                else f"no trial is stopped early: the job has reported too few values of {metric} or the loss"
+            )
         if len({trial.inputs for trial in self.succeeded()}) > 1 and "data_dir" not in self._plan.space:
             self._display.say_once("warning: the trials have not all read the same files")

@@ -160,6 +160,7 @@ def _cells(name: str, column: pa.Array, feature: Feature | None, bad: dict[int, 
         cells.values[~cells.nulls] = values
     if feature and feature.dtype.kind in "biu" and pa.types.is_decimal(present.type):
         _make_whole(name, cells, feature, bad)
+    cells.were_whole = values.dtype.kind == "f" and pa.types.is_decimal(present.type) and present.type.scale <= 0
     return cells
 
 
