@@ -37,6 +37,7 @@ def test_the_embeddings_page(user):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1600)
 def test_the_tuning_page(user):
     out = follow(user, (ROOT / "docs/tuning.md").read_text().partition("\n## MLflow")[0])
     assert float(re.search(r"best: lr-\d+, with test_accuracy (\S+)", out)[1]) > 0.9
