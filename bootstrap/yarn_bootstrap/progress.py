@@ -29,6 +29,19 @@ def say(line: str) -> None:
         tqdm.write(line, file=sys.stderr)
 
 
+class SayOnce:
+    """Says each line only the first time that it is called with it."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, *lines: str) -> None:
+        for line in lines:
+            if line not in self._said:
+                self._said.add(line)
+                say(line)
+
+
 class Progress:
     """Shows how far one piece of work is. The unit "B" is shown as bytes."""
 

@@ -12,8 +12,8 @@ import pytest
 
 from support.counting import held
 from support.runs import COMMAND, JOBS, ON_NODE, until
-from support.sweeps import SWEEP, free_port, mlflow_server, states, training
-from support.web import charts_in
+from support.sweeps import SWEEP, mlflow_server, states, training
+from support.web import charts_in, free_port
 from yarn_bootstrap import api, storage
 from yarn_bootstrap.rundir import exports
 

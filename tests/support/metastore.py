@@ -10,6 +10,7 @@ import thriftpy2
 from thriftpy2.rpc import client_context
 
 from support.runs import until
+from support.web import free_port
 from yarn_bootstrap.minicluster import Options, jars
 
 ARTIFACTS = {
@@ -60,9 +61,7 @@ def running(folder, version, **more):
         "jdk.tools",
     ]
     own = jars.fetch(f"hive-{version}", f"Hive's metastore {version}", artifacts, without=unneeded)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    package = "org.apache.hadoop.hive.metastore"
+    port, package = free_port(), "org.apache.hadoop.hive.metastore"
     settings = {
         "javax.jdo.option.ConnectionURL": f"jdbc:derby:{folder}/database;create=true",
         "datanucleus.schema.autoCreateAll": "true",

@@ -4,14 +4,13 @@ import contextlib
 import importlib.metadata
 import os
 import signal
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
 from support.runs import JOBS, until
-from support.web import get
+from support.web import free_port, get
 from yarn_bootstrap import api
+from yarn_bootstrap.minicluster.jars import cache_folder
 
 SWEEP = ["sweep", JOBS / "tuned.py", "--name=lr", "--metric=test_accuracy", "--workers=1"]
 
@@ -27,15 +26,10 @@ def training(*names):
     until(f"{names} to train", holds, 300, every=1)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def _mlflow():
     """In an environment of its own, since the server pins libraries that we need newer."""
     version = importlib.metadata.version("mlflow-skinny")
-    venv = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "yarn-bootstrap", f"mlflow-{version}")
+    venv = cache_folder() / f"mlflow-{version}"
     if not (venv / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True, timeout=120)
         subprocess.run([venv / "bin/pip", "install", "-q", f"mlflow=={version}"], check=True, timeout=1200)

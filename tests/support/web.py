@@ -5,10 +5,16 @@ import html
 import json
 import re
 import shutil
+import socket
 import urllib.error
 import urllib.request
 
 from support.runs import JOBS
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def get(url, **headers):

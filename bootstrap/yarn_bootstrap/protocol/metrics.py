@@ -1,7 +1,8 @@
 """What a metric's name says: which one is meant, and whether more of it is better."""
 
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|entropy|hinge|divergence|poisson|logcosh|false_|perplexity|brier|deviance"
@@ -26,6 +27,11 @@ def find(name: str, measured: Collection[str]) -> str | None:
     spellings = name.lower(), name.lower().replace("validation_", "val_", 1)
     alike = [name] if name in measured else [each for each in measured if each.lower() in spellings]
     return alike[0] if len(alike) == 1 else None
+
+
+def value_of(name: str, measured: Mapping[str, float]) -> float:
+    """NaN if `name` stands for none of them."""
+    return measured.get(find(name, measured) or "", math.nan)
 
 
 def quantity_of(name: str) -> str:

@@ -1,7 +1,8 @@
 """Numbers and tables as people read them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 def duration(seconds: float) -> str:
@@ -16,6 +17,14 @@ def number(value: float) -> str:
 def flag_value(value: object) -> str:
     """As it is typed on a command line."""
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def inputs_text(inputs: Mapping[str, Any]) -> str:
+    return f"{inputs['count']:,} files of {inputs['bytes']:,} bytes in all"
+
+
+def snapshots_text(versions: Mapping[str, int]) -> str:
+    return ", ".join(f"version {version} of {name}" for name, version in versions.items())
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

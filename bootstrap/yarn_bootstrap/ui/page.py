@@ -10,7 +10,7 @@ from yarn_bootstrap.protocol.status import LABELS, LIVE_STATES, RestartStatus, S
 from yarn_bootstrap.rundir import history
 from yarn_bootstrap.rundir.tails import Tails
 from yarn_bootstrap.ui import charts, markup
-from yarn_bootstrap.ui.formats import duration, number
+from yarn_bootstrap.ui.formats import duration, inputs_text, number, snapshots_text
 from yarn_bootstrap.ui.health import health
 from yarn_bootstrap.ui.markup import Markup, row, tag
 
@@ -122,8 +122,8 @@ def _details(status: Status) -> Markup | None:
         "newest checkpoint": status["checkpoint"],
         "export": status["export_dir"],
         "Keras model": status["keras_file"],
-        "inputs": inputs and f"{inputs['count']:,} files of {inputs['bytes']:,} bytes in all",
-        "snapshots": ", ".join(f"version {n} of {table}" for table, n in known.get("snapshots", {}).items()),
+        "inputs": inputs and inputs_text(inputs),
+        "snapshots": snapshots_text(known.get("snapshots", {})),
         "started from": known.get("init_from"),
         "container-hours": hours and number(hours),
         "to repeat it": known.get("command"),

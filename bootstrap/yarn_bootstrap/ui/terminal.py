@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from yarn_bootstrap.progress import Progress, say
+from yarn_bootstrap.progress import Progress, SayOnce
 from yarn_bootstrap.protocol.status import LABELS, LIVE_STATES, Status, events, restart_text
-from yarn_bootstrap.ui.formats import duration
+from yarn_bootstrap.ui.formats import duration, inputs_text, snapshots_text
 from yarn_bootstrap.ui.health import health
 
 LINKS = {"page": "page", "tensorboard": "TensorBoard"}
@@ -15,7 +15,7 @@ class Display(Progress):
 
     def __init__(self) -> None:
         super().__init__("training", unit="steps")
-        self._said: set[str] = set()
+        self.say_once = SayOnce()
 
     def show(self, status: Status) -> None:
         self.say_once(*events(status))
@@ -34,12 +34,6 @@ class Display(Progress):
         elif (rows := status["examples"]) and status["global_step"] is None:  # `predict`, or a job with no step
             self._title, self._unit = "scoring" if status["job"].startswith("yarn_bootstrap.") else "reading", "rows"
             self.update(rows, ", ".join([*_share(status), *_figures(status)]))
-
-    def say_once(self, *lines: str) -> None:
-        for line in lines:
-            if line not in self._said:
-                self._said.add(line)
-                say(line)
 
 
 def _share(status: Status) -> list[str]:
@@ -84,8 +78,8 @@ def _provenance(status: Status) -> dict[str, str | None]:
     return {
         "code": known.get("code"),
         "environment": known.get("environment"),
-        "inputs": inputs and f"{inputs['count']:,} files of {inputs['bytes']:,} bytes in all, {inputs['hash']}",
-        "snapshots": ", ".join(f"version {n} of {table}" for table, n in known.get("snapshots", {}).items()),
+        "inputs": inputs and f"{inputs_text(inputs)}, {inputs['hash']}",
+        "snapshots": snapshots_text(known.get("snapshots", {})),
         "started from": known.get("init_from"),
         "to repeat it on this machine": known.get("command"),
     }

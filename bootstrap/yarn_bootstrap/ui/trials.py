@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from yarn_bootstrap.progress import say
+from yarn_bootstrap.progress import SayOnce, say
 from yarn_bootstrap.protocol import metrics
 from yarn_bootstrap.protocol.status import LIVE_STATES
 from yarn_bootstrap.ui.formats import flag_value, number, table
@@ -18,7 +18,7 @@ Trials = Sequence[Mapping[str, Any]]  # as `--json` has them
 
 
 def _score(trial: Mapping[str, Any], metric: str) -> float:
-    return trial["metrics"].get(metrics.find(metric, trial["metrics"]), math.nan)
+    return metrics.value_of(metric, trial["metrics"])
 
 
 def _table(trials: Trials, metric: str) -> str:
@@ -56,7 +56,7 @@ class TrialDisplay:
     def __init__(self, metric: str, sign: int, wanted: int, earlier: Trials) -> None:
         self._metric, self._sign, self._wanted = metric, sign, wanted
         self._states = {each["name"]: each["state"] for each in earlier if each["state"] not in LIVE_STATES}
-        self._said: set[str] = set()
+        self.say_once = SayOnce()
         self._console = Console(stderr=True)
         self._live = Live(console=self._console, transient=True, redirect_stdout=False) if sys.stderr.isatty() else None
 
@@ -68,11 +68,6 @@ class TrialDisplay:
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._live.stop()
-
-    def say_once(self, line: str) -> None:
-        if line not in self._said:
-            self._said.add(line)
-            say(line)
 
     def show(self, trials: Trials) -> None:
         for each in trials:

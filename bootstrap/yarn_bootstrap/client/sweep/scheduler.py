@@ -89,23 +89,25 @@ class Scheduler:
         self._live[pool.submit(runner.follow)] = runner
 
     def _failure(self) -> BootstrapError | None:
+        if self.succeeded():
+            return None
         metric, first = self._plan.metric, self.trials[:ALIKE]
-        if not self.succeeded() and (done := next((t for t in self.trials if t.state == "succeeded"), None)):
+        if done := next((t for t in self.trials if t.state == "succeeded"), None):
             measured = names_of(done.metrics) or "nothing"
             return UsageError(f"--metric is {metric}, but the job measures {measured}.{nearest(metric, done.metrics)}")
         causes = [t.cause() for t in first if t.state == "failed" and GATE_FAILED not in (t.error or "")]
-        if len(causes) == ALIKE and len(set(causes)) == 1 and not self.succeeded():
+        if len(causes) == ALIKE and len(set(causes)) == 1:
             error = BootstrapError(f"the first {ALIKE} trials failed in the same way: {first[0].error}")
             error.exit_code = first[0].exit_code or error.exit_code
             return error
         return None
 
-    def _proxy(self) -> str | None:
-        return pruning.choose_proxy(self._plan.metric, [each.curves for each in self.succeeded()])
+    def _proxy(self, finished: list[Trial]) -> str | None:
+        return pruning.choose_proxy(self._plan.metric, [each.curves for each in finished])
 
     def _lags(self, trial: Trial) -> bool:
         plan, finished = self._plan, self.succeeded()
-        if plan.given.early_stopping is False or not (finished and (proxy := self._proxy())):
+        if plan.given.early_stopping is False or not (proxy := self._proxy(finished)):
             return False
         length = trial.position / trial.fraction if trial.fraction else statistics.median(t.position for t in finished)
         rivals = [each.curves.get(proxy, []) for each in self.trials if each is not trial and each.may_win]
@@ -114,12 +116,13 @@ class Scheduler:
 
     def _show(self) -> None:
         self._display.show(list(map(vars, self.trials)))
-        metric, may_stop = self._plan.metric, self._plan.given.early_stopping is not False and self._live
-        if may_stop and self.succeeded() and (proxy := self._proxy()) != metric:
+        metric, finished = self._plan.metric, self.succeeded()
+        may_stop = self._plan.given.early_stopping is not False and self._live and finished
+        if may_stop and (proxy := self._proxy(finished)) != metric:
             self._display.say_once(
                 f"trials that lag are told by {proxy}, since {metric} comes only at the end"
                 if proxy
                 else f"no trial is stopped early: the job has reported too few values of {metric} or the loss"
             )
-        if len({trial.inputs for trial in self.succeeded()}) > 1 and "data_dir" not in self._plan.space:
+        if len({trial.inputs for trial in finished}) > 1 and "data_dir" not in self._plan.space:
             self._display.say_once("warning: the trials have not all read the same files")

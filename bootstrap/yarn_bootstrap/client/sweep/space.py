@@ -42,14 +42,12 @@ def parse(params: Sequence[str]) -> Space:
             raise UsageError(f"--param {param!r} is not like {_FORMS}")
         if name in space:
             raise UsageError(f"--param {name} is given twice")
-        space[name] = _range(name, text) if _RANGE.fullmatch(text) else _list(name, text)
+        space[name] = _range(name, match) if (match := _RANGE.fullmatch(text)) else _list(name, text)
     return space
 
 
-def _range(name: str, text: str) -> Range:
-    match = _RANGE.fullmatch(text)
-    assert match
-    low, high = float(match[2]), float(match[3])
+def _range(name: str, match: re.Match[str]) -> Range:
+    text, low, high = match[0], float(match[2]), float(match[3])
     if not 0 < high - low < math.inf:
         raise UsageError(f"--param {name}: LOW must be below HIGH, and both finite, in {text}")
     if match[1] and low <= 0:

@@ -51,7 +51,7 @@ class Trial:
         return self.state in ("running", "succeeded") and not self.lags
 
     def score(self, metric: str) -> float:
-        return self.metrics.get(metrics.find(metric, self.metrics) or "", math.nan)
+        return metrics.value_of(metric, self.metrics)
 
     def observe(self, status: Status, metric: str) -> None:
         self.id, self.global_step, self.fraction = status["id"], status["global_step"], status["fraction"]
