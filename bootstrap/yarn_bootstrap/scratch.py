@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,11 +16,14 @@ PREFIX, LOCK = "yarn-bootstrap-", ".scratch-lock"
 @contextlib.contextmanager
 def folder(parent: Path | None = None, prefix: str = PREFIX) -> Iterator[Path]:
     """Only this user can open it."""
-    for lock in Path(parent or tempfile.gettempdir()).glob(f"{prefix}*/{LOCK}"):
+    parent = Path(parent or tempfile.gettempdir())
+    for lock in parent.glob(f"{prefix}*/{LOCK}"):
         _remove_if_abandoned(lock)
-    made = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-    with (made / f"{LOCK}.new").open("w") as held:
+    made = parent / f"{prefix}{secrets.token_urlsafe(6)}"  # not by mkdtemp, whose name an interrupt can lose
+    with contextlib.ExitStack() as stack:
         try:
+            made.mkdir(mode=0o700)
+            held = stack.enter_context((made / f"{LOCK}.new").open("w"))
             fcntl.flock(held, fcntl.LOCK_EX)
             Path(held.name).rename(made / LOCK)  # only now, so that nobody finds it free
             yield made
@@ -37,7 +41,13 @@ def _remove_if_abandoned(lock: Path) -> None:
 
 
 def _remove(made: Path) -> None:
+    """The lock goes last, so that another process can finish what this one does not."""
     try:
+        for entry in made.iterdir():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            elif entry.name != LOCK:
+                entry.unlink(missing_ok=True)
         shutil.rmtree(made)
     except FileNotFoundError:
         return

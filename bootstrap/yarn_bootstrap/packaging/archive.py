@@ -11,7 +11,6 @@ import os
 import posixpath
 import sys
 import tarfile
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from yarn_bootstrap import scratch
 from yarn_bootstrap.progress import Progress
 
 FORMAT = 1  # part of every hash: raise it when the same members come to give a different archive
@@ -110,9 +110,9 @@ def _load(memo: Path) -> dict[str, str]:
 def _save(memo: Path, hashes: dict[str, str]) -> None:
     try:
         memo.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=memo.parent, delete=False) as file:
-            file.write(json.dumps(hashes))
-        Path(file.name).replace(memo)
+        with scratch.folder(memo.parent) as folder:
+            (folder / memo.name).write_text(json.dumps(hashes))
+            (folder / memo.name).replace(memo)
     except OSError as error:
         logging.warning("cannot keep file hashes in %s, so each submission computes them again: %s", memo.parent, error)
 

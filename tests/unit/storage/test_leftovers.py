@@ -1,5 +1,7 @@
 """What a killed process leaves is removed by the next, and nothing else is."""
 
+import contextlib
+import itertools
 import json
 import os
 import signal
@@ -34,6 +36,55 @@ def test_temporary_folders(tmp_path):
         with scratch.folder(tmp_path) as new:
             assert names(tmp_path) == sorted([live.name, new.name, "yarn-bootstrap-of-the-user"])
     assert names(tmp_path) == ["yarn-bootstrap-of-the-user"]
+
+
+@contextlib.contextmanager
+def interrupted_at(count, file):
+    """Ctrl-C arrives before that many of the file's lines have run. Yields a list that then holds the line."""
+    lines, reached = itertools.count(), []
+
+    def trace(frame, event, _):
+        if event == "line" and frame.f_code.co_filename == file and next(lines) == count:
+            reached.append(frame.f_lineno)
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield reached
+    finally:
+        sys.settrace(None)
+
+
+def test_an_interrupt_at_any_line_leaves_no_file_for_good(tmp_path):
+    for count in itertools.count():
+        (parent := tmp_path / str(count)).mkdir()
+        was_used = False
+        with interrupted_at(count, scratch.__file__) as reached, scratch.folder(parent) as made:
+            was_used = True
+            for name in "abc":
+                storage.write_bytes(f"{made}/{name}/rows", b"rows")
+        assert was_used or names(parent) == [], reached
+        with scratch.folder(parent):
+            assert list(parent.rglob("rows")) == [], reached
+        if not reached:
+            break
+    assert count > 5 and names(parent) == []
+
+
+def test_a_removal_that_is_killed_halfway_is_finished_by_the_next(tmp_path):
+    killed = f"""
+import os, pathlib, sys
+from yarn_bootstrap import scratch
+with scratch.folder(pathlib.Path("{tmp_path}")) as made:
+    for number in range(200):
+        (made / str(number)).touch()
+    sys.addaudithook(lambda event, _: event == "os.remove" and len(os.listdir(made)) == 2 and os.kill(os.getpid(), 9))
+"""
+    assert subprocess.run([sys.executable, "-c", killed], timeout=60).returncode == -signal.SIGKILL
+    with scratch.folder(tmp_path) as new:
+        assert names(tmp_path) == [new.name]
 
 
 def test_a_stage_goes_and_the_result_that_it_had_moved_aside_comes_back(tmp_path):
