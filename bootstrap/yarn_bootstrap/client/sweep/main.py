@@ -72,35 +72,22 @@ def _run(plan: Plan) -> dict[str, Any]:
     say(f"{plan.given.title}: {plan.trials:,} trials look for {aim}, in {plan.folder}")
     with Interrupts() as interrupts, TrialDisplay(plan.metric, plan.sign, plan.trials, [*map(vars, trials)]) as display:
         (scheduler := Scheduler(plan, trials, number, display)).run(interrupts)
-        best = scheduler.best()
-        if best and plan.export_dir and not (scheduler.failure or interrupts.count or _has_export(best)):
-            best.is_unfinished = True  # an earlier command asked for no export. This run takes no step, and makes one
-            best.state, best.export_dir = "stopped", None
-            scheduler.run(interrupts, only=best)
-            if best.state != "succeeded" and not interrupts.count:
-                cause = best.error or f"it was {best.state}"
-                scheduler.failure = JobError(f"{best.name} is the best trial, but cannot be exported: {cause}")
-    failure, exported = scheduler.failure, None
+        best, failure = scheduler.best(), scheduler.failure
+        if best and plan.export_dir and not (failure or interrupts.count or _has_export(best)):
+            failure = _run_for_export(best, scheduler, interrupts)
     if not (best or failure or interrupts.count):
-        cause = next((f" {each.name} {each.state}: {each.error}" for each in trials if each.error), "")
-        failure = BootstrapError(f"no trial has succeeded.{cause}")
-        failure.exit_code = next((t.exit_code for t in trials if t.error and t.exit_code), failure.exit_code)
-    for trial in (each for each in trials if failure and not best and each.state == "failed"):
-        trial.is_unfinished = True  # its cause may be mended by then
-        trial.save(plan.folder)
+        failure = _none_succeeded(trials)
+    if failure and not best:
+        _try_again_next_time(trials, plan)
+    exported = None
     if best and plan.export_dir and not (failure or interrupts.count):
         try:
             exported = _export(best, plan.export_dir)
         except (BootstrapError, OSError) as error:
             failure = error if isinstance(error, BootstrapError) else BootstrapError(str(error))
-    ending: dict[str, Any] = {"state": "succeeded", "exit_code": 0, "error": None}
-    if failure:
-        ending = {"state": "failed", "exit_code": failure.exit_code, "error": str(failure)}
-    elif interrupts.count:
-        ending = {"state": "stopped", "exit_code": INTERRUPTED_EXIT_CODE, "error": INTERRUPTED}
     return {
         "name": plan.given.title,
-        **ending,
+        **_ending(failure, bool(interrupts.count)),
         "metric": plan.metric,
         "direction": plan.direction,
         "best": best and best.shown() | {"command": plan.command(best)},
@@ -109,8 +96,39 @@ def _run(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _ending(failure: BootstrapError | None, was_interrupted: bool) -> dict[str, Any]:
+    if failure:
+        return {"state": "failed", "exit_code": failure.exit_code, "error": str(failure)}
+    if was_interrupted:
+        return {"state": "stopped", "exit_code": INTERRUPTED_EXIT_CODE, "error": INTERRUPTED}
+    return {"state": "succeeded", "exit_code": 0, "error": None}
+
+
+def _none_succeeded(trials: list[Trial]) -> BootstrapError:
+    cause = next((f" {each.name} {each.state}: {each.error}" for each in trials if each.error), "")
+    failure = BootstrapError(f"no trial has succeeded.{cause}")
+    failure.exit_code = next((each.exit_code for each in trials if each.error and each.exit_code), failure.exit_code)
+    return failure
+
+
+def _try_again_next_time(trials: list[Trial], plan: Plan) -> None:
+    """What failed them all may be mended by then."""
+    for trial in (each for each in trials if each.state == "failed"):
+        trial.is_unfinished = True
+        trial.save(plan.folder)
+
+
 def _has_export(trial: Trial) -> bool:
     return bool(trial.export_dir and storage.stat(trial.export_dir))
+
+
+def _run_for_export(best: Trial, scheduler: Scheduler, interrupts: Interrupts) -> BootstrapError | None:
+    """An earlier command asked for no export. A run from the trial's last checkpoint takes no step, and makes one."""
+    best.state, best.export_dir, best.is_unfinished = "stopped", None, True
+    scheduler.run(interrupts, only=best)
+    if best.state == "succeeded" or interrupts.count:
+        return scheduler.failure
+    return JobError(f"{best.name} is the best trial, but cannot be exported: {best.error or f'it was {best.state}'}")
 
 
 def _export(best: Trial, folder: str) -> str:
