@@ -32,6 +32,7 @@ def training(run, workers):
     until(f"{workers} workers to train", holds)
 
 
+@pytest.mark.slow
 def test_one_process_steers_several_runs_from_threads_and_prints_nothing(user, capfd):
     args = {"data_dir": write_data(user.folder / "data"), "epochs": 4, "hold": held(user.folder), "ckp_dir": "model"}
     configs = [

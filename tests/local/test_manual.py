@@ -23,6 +23,7 @@ def test_the_keras_page(user):
     assert "check passed" in out and figures("val auc", out)[0] > 0.55 and "model/1" in out
 
 
+@pytest.mark.slow
 def test_the_embeddings_page(user):
     out = follow(user, (ROOT / "docs/embeddings.md").read_text().partition("\n```python\nusers =")[0])
     assert figures("test auc", out) == [pytest.approx(0.71, abs=0.025)] and figures("table ads", out) == [200]
@@ -44,6 +45,7 @@ def test_the_tuning_page(user):
     assert len(charts_in((user.folder / "lr.html").read_text())["loss"]) > 10
 
 
+@pytest.mark.slow
 def test_the_python_api(user):
     out = follow(user, section("docs/commands.md", "From Python", "A Skein spec"))
     assert re.match(r"local_\w+ pending\n", out) and "master the run has succeeded" in out

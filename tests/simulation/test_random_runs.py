@@ -8,7 +8,7 @@ from support.random_runs import RandomRun
 from yarn_bootstrap.supervisor.policy import budget, failed_starts, lifecycle, recovery
 from yarn_bootstrap.supervisor.policy.explain import Ending
 
-IN_CI, IN_ALL = 300, 10_000
+IN_CI, IN_ALL = 150, 10_000
 # The error of a worker that is leaving; one that cannot start as the run ends; a stop while the only worker starts.
 RARE = [2935, 3667, 5367]
 

@@ -22,7 +22,7 @@ from yarn_bootstrap.data.formats import tfrecord
 from yarn_bootstrap.errors import DataError
 
 FEATURES = {"id": Feature("int64"), "pad": Feature("bytes")}
-ROUNDS = [pytest.param(range(60), id="quick"), pytest.param(range(60, 1500), id="long", marks=pytest.mark.slow)]
+ROUNDS = [pytest.param(range(30), id="quick"), pytest.param(range(30, 1500), id="long", marks=pytest.mark.slow)]
 
 
 def damage(rng, data):
