@@ -88,10 +88,10 @@ def test_optuna_closes_in_on_the_best_and_avoids_what_diverges():
     assert len({each["decay"] for each in points}) > 30 and all(len(str(each["rate"])) < 10 for each in points)
 
 
-def curve(generator, level, until=100):
+def curve(generator, level, until=100, noise=0.01):
     points = []
     for position in range(1, until + 1):
-        points = pruning.extended(points, position, level * (1 - 0.9**position) + generator.gauss(0, 0.01))
+        points = pruning.extended(points, position, level * (1 - 0.9**position) + generator.gauss(0, noise))
     return points
 
 
@@ -101,9 +101,20 @@ def test_only_a_trial_that_clearly_lags_is_stopped(seed):
     rivals = [curve(generator, 0.9) for _ in range(3)]
     assert pruning.lags(curve(generator, 0.8, 30), rivals, 100, 1)
     assert not pruning.lags(curve(generator, 0.8, 30), rivals, 100, -1)
-    assert not any(pruning.lags(curve(generator, 0.915, until), rivals, 100, 1) for until in range(30, 100, 5))
+    assert not any(pruning.lags(curve(generator, 0.9, until), rivals, 100, 1) for until in range(30, 100, 5))
     assert not any(pruning.lags(curve(generator, 0.1, until), rivals, 100, 1) for until in (9, 90))
     assert not pruning.lags(curve(generator, 0.1, 30), [rivals[1][:20]], 100, 1)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.03])
+def test_noise_seldom_stops_a_trial_as_good_as_the_best(noise):
+    def is_stopped(seed, level):
+        generator = random.Random(seed)
+        rivals, own = [curve(generator, 0.9) for _ in range(3)], curve(generator, level, noise=noise)
+        return any(pruning.lags(own[:until], rivals, 100, 1) for until in range(10, 81))
+
+    assert sum(is_stopped(seed, 0.9) for seed in range(100)) <= 5
+    assert all(is_stopped(seed, 0.85) for seed in range(100))
 
 
 def test_a_steep_curve_that_is_seen_late_does_not_lag():

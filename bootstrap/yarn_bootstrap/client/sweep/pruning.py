@@ -6,6 +6,7 @@ compared after the same share of their budget whatever their batch size.
 
 import bisect
 import itertools
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +15,7 @@ from yarn_bootstrap.protocol import metrics
 POINTS = 200  # of a curve
 WARM_UP, TOO_LATE = 0.1, 0.8  # of a whole trial
 WINDOW = 0.5  # a trial is judged by its values from this share of its position on
-NOISE_MARGIN, RELATIVE_MARGIN = 1.5, 0.005  # standard errors, and a share of the best value
+NOISE_MARGIN, RELATIVE_MARGIN = 3, 0.005  # standard errors of the gap, and a share of the best value
 
 Curve = list[list[float]]
 Curves = Mapping[str, Curve]
@@ -50,7 +51,7 @@ def lags(own: Curve, rivals: Sequence[Curve], length: float, sign: int) -> bool:
         return False
     best = max(_level(each, [place for place, _ in recent], sign) for each in peers)
     gap = best - sign * statistics.fmean(value for _, value in recent)
-    noise = statistics.median(map(_noise, peers)) / len(recent) ** 0.5
+    noise = math.hypot(_noise(own), statistics.median(map(_noise, peers))) / len(recent) ** 0.5
     return gap > max(NOISE_MARGIN * noise, RELATIVE_MARGIN * abs(best))
 
 
